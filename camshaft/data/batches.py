@@ -1,0 +1,128 @@
+"""Reaching the tensors inside a batch, whatever holds them."""
+
+import copy
+import dataclasses
+import zlib
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Rebuild nested containers with their own types, applying `change` to everything else."""
+    if isinstance(value, Tensor | PackedSequence):
+        return change(value)
+    if isinstance(value, tuple | list):
+        items = [map_leaves(item, change) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        entries = {key: map_leaves(item, change) for key, item in value.items()}
+        if not isinstance(value, MutableMapping):
+            return type(value)(entries)  # type: ignore[call-arg]
+        mapping = copy.copy(value)  # keeps a default factory, and a subclass's attributes
+        for key, item in entries.items():
+            mapping[key] = item
+        return mapping
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)  # `replace` would run __post_init__ a second time
+        for field in dataclasses.fields(value):
+            if hasattr(value, field.name):
+                object.__setattr__(record, field.name, map_leaves(getattr(value, field.name), change))
+        return record
+    return change(value)
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):
+            return leaf._replace(data=change(leaf.data))
+        return change(leaf) if isinstance(leaf, Tensor) else leaf
+
+    return change(value) if isinstance(value, Tensor) else map_leaves(value, visit)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, collect)
+    return found
+
+
+def detach(value: Any) -> Any:
+    return map_tensors(value, lambda tensor: tensor.detach() if tensor.requires_grad else tensor)
+
+
+def move(
+    batch: Any,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    moved: Callable[[Tensor, Tensor], None] | None = None,
+) -> Any:
+    """Move tensors and objects with `.to`. `dtype` applies to floating-point tensors only.
+
+    `moved(before, after)` is told of each tensor.
+    """
+    # A non-blocking copy is safe only towards CUDA, where later work queues behind it.
+    non_blocking = device.type == "cuda"
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            source = leaf.pin_memory() if non_blocking and leaf.is_cpu and not leaf.is_sparse else leaf
+            result = source.to(device, dtype if leaf.is_floating_point() else None, non_blocking)
+            if moved is not None:
+                moved(leaf, result)
+            return result
+        if isinstance(leaf, PackedSequence):
+            return leaf._replace(data=visit(leaf.data)).to(device)
+        if callable(getattr(leaf, "to", None)) and not _is_array(leaf):
+            result = leaf.to(device)
+            return leaf if result is None else result
+        return leaf
+
+    return map_leaves(batch, visit)
+
+
+def _is_array(value: Any) -> bool:
+    """Quantities with units are numpy arrays whose `.to` converts the unit."""
+    return hasattr(value, "__array_interface__")
+
+
+def batch_size(batch: Any) -> int | None:
+    """The number of samples: the first dimension of the first tensor that has one."""
+    sizes: list[int] = []
+
+    def measure(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):
+            sizes.append(int(leaf.batch_sizes[0]))
+        elif getattr(leaf, "ndim", 0):
+            sizes.append(leaf.shape[0])
+        return leaf
+
+    map_leaves(batch, measure)
+    return sizes[0] if sizes else None
+
+
+def fingerprint(value: Any, *, sample: int | None = None) -> int | None:
+    """A checksum of the tensors in `value`, or None if it has none.
+
+    With `sample`, it covers about that many elements of each host tensor, which is cheap.
+    """
+    checksum = None
+    for tensor in tensors_in(value):
+        if tensor.layout != torch.strided or tensor.is_nested or (sample and not tensor.is_cpu):
+            continue
+        flat = tensor.detach().reshape(-1)
+        if sample:
+            flat = flat[:: len(flat) // sample + 1]
+        packed = torch.empty(len(flat), dtype=flat.dtype, device="cpu").copy_(flat)
+        checksum = zlib.crc32(packed.view(torch.uint8).numpy().data, checksum or 0)
+    return checksum

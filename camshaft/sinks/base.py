@@ -1,0 +1,38 @@
+"""What the bus hands to its sinks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from time import time as now
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One report. Numbers in `values` are Python numbers, never tensors.
+
+    | topic | values |
+    |---|---|
+    | `run_started` | `run_id`, `resumed`, `rewound_from`, `total_steps`, `params`, `tags`, `description` |
+    | `training_step` | `epoch`, `train/loss`, `train/lr` and the other training metrics |
+    | `validation` | the validation metrics |
+    | `checkpoint` | `path`, `score`, `best` |
+    | `run_ended` | `status`, `reason`, `urgent` |
+
+    Any other topic is the user's, and its values are numbers, text or figures.
+    """
+
+    topic: str
+    step: int
+    values: Mapping[str, Any]
+    time: float = field(default_factory=now)
+
+
+class Sink:
+    """Where messages go. Override `receive`.
+
+    Each run sends `run_started` first and `run_ended` last, whatever happens between them, so
+    open and close resources there. Only the first rank's sinks receive anything.
+    """
+
+    def receive(self, message: Message) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define receive(message).")
