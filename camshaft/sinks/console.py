@@ -1,0 +1,155 @@
+"""Progress on the terminal."""
+
+import sys
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, TextIO
+
+from camshaft.core.notices import printable
+from camshaft.core.options import check_positive
+from camshaft.sinks.base import Message, Sink
+from camshaft.sinks.credentials import scrub
+from camshaft.sinks.values import is_figure
+
+_ENDINGS = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "stopped"}
+
+
+class ConsoleSink(Sink):
+    """A progress bar with the time left, or plain lines when `stream` is no terminal.
+
+    Training reports show at most once in `min_seconds`, and always the first and the last.
+    Every other message gets its line. `stream` is standard output by default.
+    """
+
+    def __init__(self, stream: TextIO | None = None, *, min_seconds: float = 0.5) -> None:
+        check_positive("min_seconds", min_seconds, zero=True)
+        self._stream = stream
+        self._min_seconds = min_seconds
+        self._bar: _Bar | None = None
+        self._reset(None)
+
+    def _reset(self, start: Message | None) -> None:
+        self._total: int | None = start.values.get("total_steps") if start else None
+        self._first: Message | None = None
+        self._unshown: Message | None = None
+        self._next_time = 0.0
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            bar.close()
+
+    def receive(self, message: Message) -> None:
+        if message.topic == "training_step":
+            self._unshown = message
+            if message.time >= self._next_time:
+                self._next_time = message.time + self._min_seconds
+                self._show_progress()
+        elif message.topic == "run_started":
+            self._reset(message)
+        elif message.topic == "run_ended":
+            self._end(message)
+        else:
+            self._show_progress()
+            saved = message.topic == "checkpoint"
+            text = f"saved {message.values.get('path')}" if saved else _describe(message.values)
+            self._print(f"{self._position(message.step)}  {text}")
+
+    def _end(self, message: Message) -> None:
+        status, reason = message.values.get("status", "FINISHED"), message.values.get("reason")
+        try:
+            self._show_progress()
+            trained = self._first is not None
+        finally:
+            self._reset(None)
+        # Publishing after training opens and ends the run again, which is no news.
+        if trained or status == "FAILED":
+            why = f": {scrub(str(reason))}" if reason else ""
+            self._print(f"{_ENDINGS.get(status, status)} at step {message.step}{why}")
+
+    def _show_progress(self) -> None:
+        message, self._unshown = self._unshown, None
+        if message is None:
+            return
+        if self._first is None:
+            self._first = message
+            if self._output().isatty():
+                self._bar = _Bar.open(self._output(), self._total)
+        left = self._time_left(self._first, message)
+        if self._bar is None:
+            self._print(f"{self._position(message.step)}  {_describe(message.values)}  {left}".rstrip())
+        else:
+            brief = {k: v for k, v in message.values.items() if k in ("epoch", "train/loss", "train/lr")}
+            self._bar.show(message.step, f"{self._position(message.step)}  {left}  {_describe(brief)}")
+
+    def _time_left(self, first: Message, latest: Message) -> str:
+        # Measured from the first report, so neither start-up nor the steps before a resume count.
+        if self._total is None or not first.step < latest.step < self._total:
+            return ""
+        pace = max(latest.time - first.time, 0) / (latest.step - first.step)
+        minutes, seconds = divmod(round(pace * (self._total - latest.step)), 60)
+        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+
+    def _position(self, step: int) -> str:
+        return f"step {step}" if self._total is None else f"step {step}/{self._total}"
+
+    def _output(self) -> TextIO:
+        return sys.stdout if self._stream is None else self._stream
+
+    def _print(self, text: str) -> None:
+        output = self._output()
+        encoding = getattr(output, "encoding", None) or "utf-8"
+        text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        if self._bar is None:
+            print(text, file=output, flush=True)
+        else:
+            self._bar.print(text)
+
+
+class _Bar:
+    def __init__(self, progress: Any, total: int | None) -> None:
+        self._progress = progress
+        self._task = progress.add_task("", total=total)
+        progress.start()
+
+    @classmethod
+    def open(cls, terminal: TextIO, total: int | None) -> "_Bar | None":
+        """A bar, unless the terminal cannot redraw a line."""
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        console = Console(file=terminal, markup=False, emoji=False, highlight=False)
+        if not console.is_interactive:
+            return None
+        columns = BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)
+        # A refreshing thread would compete with training, and could hold a lock when workers fork.
+        # Redirecting standard output is only right when it goes to a terminal too.
+        progress = Progress(
+            *columns,
+            console=console,
+            auto_refresh=False,
+            redirect_stdout=sys.stdout.isatty(),
+            redirect_stderr=sys.stderr.isatty(),
+        )
+        return cls(progress, total)
+
+    def show(self, step: int, text: str) -> None:
+        self._progress.update(self._task, completed=step, description=printable(text), refresh=True)
+
+    def print(self, text: str) -> None:
+        self._progress.console.print(text, soft_wrap=True)
+
+    def close(self) -> None:
+        self._progress.stop()
+
+
+def _describe(values: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {_format(value)}" for name, value in values.items())
+
+
+def _format(value: Any) -> str:
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, Real):
+        return f"{float(value):.5g}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_format, value[:20]))}{', ...' if len(value) > 20 else ''}]"
+    return "(a figure)" if is_figure(value) else scrub(str(value))

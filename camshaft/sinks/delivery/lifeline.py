@@ -1,0 +1,71 @@
+"""The sender's link to the process that started it."""
+
+import math
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from urllib.parse import unquote, urlsplit
+
+from camshaft.sinks.credentials import scrub
+
+_GRACE = 15.0  # seconds that the sender may go on after its run was killed
+
+
+class Lifeline:
+    """Reports to the parent, and ends this process soon after the parent, whatever it is stuck in."""
+
+    def __init__(self, parent: int) -> None:
+        self.run_is_over = threading.Event()
+        self._parent = parent
+        self._busy_until = 0.0
+        self._tasks: set[str] = set()
+        # Keep the pipe from whatever libraries print, and never wait for the parent to read it.
+        self._pipe = os.dup(1)
+        os.dup2(2, 1)
+        os.set_blocking(self._pipe, False)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def progress(self) -> None:
+        self._write("")
+
+    def say(self, text: str) -> None:
+        with suppress(ValueError):  # a driver's error may quote the password outside its URI
+            if password := urlsplit(os.environ.get("MLFLOW_TRACKING_URI", "")).password:
+                text = text.replace(password, "***").replace(unquote(password), "***")
+        self._write(" ".join(scrub(text).split())[:700])
+
+    @contextmanager
+    def working_on(self, task: str, *, seconds: float) -> Iterator[None]:
+        """Count one long call as progress for so many seconds. Trying it again does not count."""
+        if task not in self._tasks:
+            self._tasks.add(task)
+            self._busy_until = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._busy_until = 0.0
+
+    def _write(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(self._pipe, line.encode(errors="backslashreplace") + b"\n")
+
+    def _watch(self) -> None:
+        deadline = math.inf
+        while time.monotonic() < deadline:
+            if self.run_is_over.is_set():
+                time.sleep(0.25)
+            elif select.select([0], [], [], 0.25)[0]:
+                self.run_is_over.set()
+            # The pipe alone would not tell, since forked loader workers hold it open.
+            if deadline == math.inf and os.getppid() != self._parent:
+                deadline = time.monotonic() + _GRACE
+                self.run_is_over.set()
+            if time.monotonic() < self._busy_until:
+                self.progress()
+        if os.getpgrp() == os.getpid():
+            os.killpg(os.getpid(), signal.SIGKILL)  # the group includes a model's export
+        os._exit(1)

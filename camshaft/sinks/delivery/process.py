@@ -1,0 +1,136 @@
+"""Starting the sender, listening to it, and ending it."""
+
+import os
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from camshaft.core.notices import notify
+from camshaft.sinks.credentials import without_credentials
+
+PATIENCE = 10.0  # seconds without progress
+URGENT_PATIENCE = 2.0  # seconds in all
+_RESTARTS = 3
+
+
+class SenderProcess:
+    """The child that sends a run's spool, up to and including `segment`.
+
+    It writes an empty line for progress and any other line for the user. A byte on its standard
+    input tells it that the segment is complete.
+    """
+
+    def __init__(self, segment: Path, uri: str, folder: str | None = None) -> None:
+        self._segment, self._uri, self._folder = segment, uri, folder or os.getcwd()
+        self._restarts = 0
+        self._start()
+
+    def _start(self) -> None:
+        environment = {
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+            **os.environ,
+            "MLFLOW_TRACKING_URI": self._uri,  # not an argument, which other users could read
+            "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the sender retries by itself
+            "OMP_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        launch = Path(__file__).with_name("launch.py")
+        # Schedulers signal every process of a job, and the sender must outlast a graceful stop. It
+        # inherits this mask, so it is safe from its first instruction.
+        stops = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+        try:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", launch, self._segment, str(os.getpid())],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                cwd=self._folder,
+                env=environment,
+                process_group=0,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        assert self._child.stdin and self._child.stdout
+        self._to_child, self._from_child = self._child.stdin, self._child.stdout
+        self._unfinished_line = b""
+
+    def attend(self) -> None:
+        """Pass on what the sender has to say, and replace it if it was killed. Never waits."""
+        self._listen(0)
+        self._revive()
+
+    def finish(self, *, urgent: bool) -> bool:
+        """Wait while the sender makes progress, then end it. Returns whether all was sent."""
+        try:
+            self._hurry()
+            deadline = time.monotonic() + (URGENT_PATIENCE if urgent else PATIENCE)
+            explain_at = time.monotonic() + 15
+            while time.monotonic() < deadline:
+                if self._listen(0.1) and not urgent:
+                    deadline = time.monotonic() + PATIENCE
+                if self._revive():
+                    self._hurry()
+                elif self._child.returncode is not None:
+                    break
+                if time.monotonic() > explain_at:
+                    explain_at = float("inf")
+                    notify("Still sending to MLflow. Ctrl-C leaves the rest for `camshaft sync`.")
+        finally:
+            self._stop()
+            if self._child.returncode != 0:
+                command = shlex.join(["camshaft", "sync", str(self._segment.parent)])
+                store = without_credentials(self._uri)
+                notify(f"Part of this run has not reached {store}. To send it later, run:\n  {command}")
+        return self._child.returncode == 0
+
+    def _hurry(self) -> None:
+        with suppress(OSError):
+            self._to_child.write(b"\n")
+        with suppress(OSError):  # there is no training left to yield to, but this takes privileges
+            if self._child.returncode is None:
+                os.setpriority(os.PRIO_PGRP, self._child.pid, os.getpriority(os.PRIO_PROCESS, 0))
+
+    def _listen(self, seconds: float) -> bool:
+        """Show the sender's notices, and return whether it reported progress."""
+        poller = select.poll()
+        poller.register(self._from_child, select.POLLIN)
+        if not poller.poll(seconds * 1000):
+            return False
+        data = self._from_child.read(1 << 16)
+        if not data:
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(seconds)
+        *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
+        for line in filter(None, lines):
+            notify(line.decode(errors="replace"))
+        return b"" in lines
+
+    def _revive(self) -> bool:
+        status = self._child.poll()
+        if status is None or status >= 0 or self._restarts >= _RESTARTS:
+            return False
+        self._restarts += 1
+        notify(f"The process that sends to MLflow was killed by signal {-status}. Starting another.")
+        self._stop()
+        self._start()
+        return True
+
+    def _stop(self) -> None:
+        if self._child.poll() is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.SIGKILL)  # the group includes a model's export
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(1)
+        try:
+            self._listen(0)
+        finally:
+            self._to_child.close()
+            self._from_child.close()

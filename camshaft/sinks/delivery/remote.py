@@ -1,0 +1,147 @@
+"""One run in MLflow, and the rules under which it accepts things."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+
+from camshaft.sinks.delivery.lifeline import Lifeline
+from camshaft.sinks.delivery.reader import Point
+from camshaft.sinks.delivery.store import RUN_TAG, find_or_create_run
+from camshaft.sinks.values import encodable, file_name, fingerprint
+
+_ATTEMPT_TAG = "camshaft.attempt_started"
+_LONGEST_KEY = 220  # of MLflow's 250; the rest is for our prefixes and suffixes
+_LONGEST_VALUE = {"params": 6000, "tags": 8000}
+_SETTINGS_PER_REQUEST = 10  # long values in wide characters must stay under a megabyte
+
+
+@lru_cache(maxsize=4096)
+def legal_key(name: str) -> str:
+    """A key that MLflow takes. A changed one ends in a checksum, so that no two names merge."""
+    parts = re.sub(r"[^\w/.\- :]", "_", name)[:_LONGEST_KEY].split("/")
+    key = re.sub(r"^\.\.", "_", "/".join(part for part in parts if part not in ("", ".", "..")))
+    return name if name and key == name else f"{key[: _LONGEST_KEY - 9]}-{fingerprint(name)}"
+
+
+class RemoteRun:
+    """The run as one segment of the spool sees it. Discard it after any failure."""
+
+    def __init__(self, client: MlflowClient, header: Mapping[str, Any], lifeline: Lifeline) -> None:
+        self._client, self._header, self._lifeline = client, header, lifeline
+        run = find_or_create_run(client, header)
+        self._id: str = run.info.run_id
+        self._params: dict[str, str] = dict(run.data.params)
+        self._tags: dict[str, str] = dict(run.data.tags)
+        self._new_params: dict[str, str] = {}
+        self._new_tags: dict[str, str] = {}
+        self._begun = False
+        # A spool from another node may come after the attempt that followed it. It fills the gaps then,
+        # and leaves the status and the tags alone.
+        self.superseded = float(self._tags.get(_ATTEMPT_TAG, 0)) > header["time"]
+        self._sets_status = header.get("sets_status", True) and not self.superseded
+        self._latest: dict[str, int] = {}
+        self._recorded: dict[str, set[int]] = {}
+        # A run that the user hands us may hold another training's steps, which are no repeats of ours.
+        if not header.get("mlflow_run_id") or header.get("resumed") or self.superseded:
+            self._latest = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+
+    def begin(self) -> None:
+        if self._begun or self.superseded:
+            return
+        self._begun = True
+        self._new_tags |= {RUN_TAG: self._header["run_id"], _ATTEMPT_TAG: repr(self._header["time"])}
+        if self._sets_status:
+            self._client.update_run(self._id, status="RUNNING")
+        if self._tags.pop("camshaft.stop_reason", None) is not None:
+            self._client.delete_tag(self._id, "camshaft.stop_reason")
+
+    def end(self, ending: Mapping[str, Any]) -> None:
+        self._set_tag("camshaft.stop_reason", encodable(ending["reason"]), 0)
+        self.send([])
+        if self._sets_status:
+            self._client.set_terminated(self._id, ending["status"], int(ending["time"] * 1000))
+
+    def add_settings(self, kind: str, step: int, values: Mapping[str, str]) -> dict[str, bytes]:
+        """Queue params or tags for `send`. Returns the files that hold the overlong ones in full."""
+        files = {}
+        for name, whole in values.items():
+            value = whole = encodable(whole)
+            if len(whole) > _LONGEST_VALUE[kind]:
+                path = f"{kind}/{file_name(name)}-{fingerprint(whole)}.txt"
+                files[path] = whole.encode()
+                note = f"... (in full in the artifact {path})"
+                value = whole[: _LONGEST_VALUE[kind] - len(note)] + note
+            (self._set_param if kind == "params" else self._set_tag)(self._key(name), value, step)
+        return files
+
+    def send(self, points: list[Point]) -> None:
+        metrics: dict[tuple[str, int], Metric] = {}
+        for name, value, milliseconds, step in points:
+            key = self._key(name)
+            if (key, step) not in metrics and self._is_new(key, step):
+                metrics[key, step] = Metric(key, value, milliseconds, step)
+        params = [Param(key, value) for key, value in self._new_params.items()]
+        tags = [RunTag(key, value) for key, value in self._new_tags.items()]
+        for start in range(0, max(len(params), len(tags)), _SETTINGS_PER_REQUEST):
+            part = slice(start, start + _SETTINGS_PER_REQUEST)
+            self._client.log_batch(self._id, params=params[part], tags=tags[part], synchronous=True)
+        self._new_params, self._new_tags = {}, {}
+        self._client.log_batch(self._id, metrics=list(metrics.values()), synchronous=True)
+
+    def upload(self, file: Path, folder: str) -> None:
+        self._client.log_artifact(self._id, str(file), folder)
+
+    def _key(self, name: str) -> str:
+        key = legal_key(name)
+        if key != name:
+            self._set_tag(f"camshaft.name_of.{key}", encodable(name)[: _LONGEST_VALUE["tags"]], 0)
+        return key
+
+    def _is_new(self, key: str, step: int) -> bool:
+        latest = self._latest.get(key)
+        if latest is None or step > latest:
+            self._latest[key] = step
+            self._recorded.pop(key, None)
+            return True
+        if step == latest:
+            return False
+        # An earlier step is a repeat after a resume, or fills a gap. Only the history can tell.
+        if key not in self._recorded:
+            with self._lifeline.working_on(f"history {key}", seconds=120):
+                self._recorded[key] = {m.step for m in self._client.get_metric_history(self._id, key)}
+        new = step not in self._recorded[key]
+        self._recorded[key].add(step)
+        return new
+
+    def _set_param(self, key: str, value: str, step: int) -> None:
+        # Params cannot change, so a new value gets a new key: lr, then lr.from_step_500.
+        prefix = f"{key}.from_step_"
+        changes = {
+            (int(match[1]), int(match[2] or 1)): text
+            for name, text in self._params.items()
+            if name.startswith(prefix) and (match := re.fullmatch(r"(\d+)(?:\.(\d+))?", name[len(prefix) :]))
+        }
+        so_far = [when for when in changes if when[0] <= step]
+        if value == (changes[max(so_far)] if so_far else self._params.get(key)):
+            return
+        if key in self._params:
+            same_step = [text for when, text in changes.items() if when[0] == step]
+            if value in same_step:
+                return
+            key = f"{prefix}{step}.{len(same_step) + 1}" if same_step else f"{prefix}{step}"
+        self._params[key] = self._new_params[key] = value
+
+    def _set_tag(self, key: str, value: str, step: int) -> None:
+        if self._tags.get(key) == value:
+            return
+        if key in self._tags and key == "mlflow.source.git.commit":
+            key = f"camshaft.commit.from_step_{step}"
+        # The description may have been edited in the UI, and the source describes the run's start.
+        elif key in self._tags and (self.superseded or key.startswith("mlflow.")):
+            return
+        self._tags[key] = self._new_tags[key] = value

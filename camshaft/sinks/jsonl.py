@@ -1,0 +1,141 @@
+"""Messages as a file of JSON lines."""
+
+import hashlib
+import itertools
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from camshaft.core.notices import notify
+from camshaft.sinks.appender import Appender
+from camshaft.sinks.base import Message, Sink
+from camshaft.sinks.credentials import scrub, scrub_settings
+from camshaft.sinks.values import file_name, is_figure, render
+
+_METRIC_TOPICS = ("training_step", "validation")
+
+
+class JsonlSink(Sink):
+    """Writes one JSON object a line: `topic`, `step`, `time` and the message's values by name.
+
+    A resumed run first cuts the lines after its step, so no step is there twice. Another run's
+    file is set aside as `metrics.1.jsonl`, `metrics.2.jsonl` and so on. JSON has no non-finite
+    numbers, so they are written as "NaN", "Infinity" and "-Infinity", which `float` reads.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        if self.path.is_dir():
+            raise ValueError(f"path must name a file, such as {self.path / 'metrics.jsonl'}, not a folder.")
+        self._file: Appender | None = None
+        self._first_step = 0
+        self._recorded: set[tuple[str, str]] = set()  # the topics and names at the first step
+
+    def receive(self, message: Message) -> None:
+        values = message.values
+        if message.topic == "run_started":
+            self._open(message)
+            values = {**values, **{key: scrub_settings(values.get(key) or {}) for key in ("params", "tags")}}
+        elif message.step == self._first_step and message.topic in _METRIC_TOPICS:
+            values = {k: v for k, v in values.items() if (message.topic, k) not in self._recorded}
+            if not values:
+                return
+        if self._file is None:
+            raise RuntimeError("JsonlSink got a message outside a run. Send run_started first.")
+        try:
+            line: dict[str, Any] = {"topic": message.topic, "step": message.step, "time": message.time}
+            for key, value in values.items():
+                name = f"{message.topic}/{key}" if key in line else str(key)
+                line[name] = self._save_figure(name, value) if is_figure(value) else _plain(value)
+            self._file.write(json.dumps(line).encode() + b"\n")
+        finally:
+            if message.topic == "run_ended":
+                self._close()
+
+    def _open(self, start: Message) -> None:
+        self._close()
+        self._first_step, self._recorded = start.step, set()
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if self.path.is_file() and self.path.stat().st_size:
+                self._make_room(start)
+            self._file = Appender(self.path)
+        except OSError as error:
+            raise OSError(f"JsonlSink cannot write {self.path}: {error}. Give it another path.") from error
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def _make_room(self, start: Message) -> None:
+        path = self.path.resolve()
+        rewound_from = start.values.get("rewound_from")
+        history = rewound_from or (start.values.get("resumed") and start.values.get("run_id"))
+        continues = history and any(line.get("run_id") == history for _, line in _whole_lines(path))
+        if rewound_from or not continues:
+            names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
+            aside = next(name for name in names if not os.path.lexists(name))
+            (shutil.copy2 if continues else os.rename)(path, aside)
+            notify(f"{self.path} held an earlier run, which is now in {aside}.")
+        if continues:
+            self._cut_after(path, start.step)
+
+    def _cut_after(self, path: Path, step: int) -> None:
+        # The lines that stay are mostly one stretch from the start, which needs no copy.
+        stretch, scattered = 0, []
+        offset = 0
+        for end, line in _whole_lines(path):
+            if line and line["step"] <= step:
+                if offset == stretch:
+                    stretch = end
+                else:  # a checkpoint is reported when its write ends, among later steps
+                    scattered.append(json.dumps(line).encode() + b"\n")
+                if line["step"] == step:
+                    self._recorded.update((line["topic"], name) for name in line)
+            offset = end
+        with path.open("r+b") as file:
+            file.truncate(stretch)
+            file.seek(stretch)
+            file.writelines(scattered)
+
+    def _save_figure(self, name: str, figure: Any) -> str:
+        image = render(figure)
+        digest = hashlib.sha256(image).hexdigest()[:16]
+        relative = Path(f"{self.path.stem}_figures", f"{file_name(name)}-{digest}.png")
+        (self.path.parent / relative.parent).mkdir(exist_ok=True)
+        (self.path.parent / relative).write_bytes(image)
+        return relative.as_posix()
+
+
+def _whole_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's end and its object, which is empty for a torn line."""
+    end = 0
+    with path.open("rb") as file:
+        for text in file:
+            end += len(text)
+            try:
+                line = json.loads(text)
+                whole = text.endswith(b"\n") and type(line["step"]) is int and type(line["topic"]) is str
+            except (ValueError, TypeError, KeyError, RecursionError):
+                whole = False
+            yield end, line if whole else {}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else _plain(float(value))
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return scrub(str(value))

@@ -1,0 +1,217 @@
+"""Messages as an MLflow run. This side only writes the spool; `delivery` sends it."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+from camshaft.core.notices import notify
+from camshaft.core.options import check_choice, import_extra
+from camshaft.sinks.base import Message, Sink
+from camshaft.sinks.credentials import scrub, scrub_settings, without_credentials
+from camshaft.sinks.delivery import destination, process
+from camshaft.sinks.delivery.spool import DEFAULT_SPOOL, SpoolWriter
+from camshaft.sinks.provenance import GitQuery, source_tags
+from camshaft.sinks.system import SystemMonitor
+from camshaft.sinks.values import file_name, sort_values
+
+_CHORE_SECONDS = 1.0
+_SAMPLE_SECONDS = 10.0
+_LONGEST_REASON = 4000
+
+
+class MLflowSink(Sink):
+    """Logs to MLflow without ever waiting for it during training.
+
+    Messages are appended to a spool on disk, which a low-priority child process sends. What has not
+    arrived when the run ends stays there for `camshaft sync`.
+
+    Args:
+        experiment: Its name. By default MLflow's environment variables decide, else "Default".
+        tracking_uri: By default `MLFLOW_TRACKING_URI`, else the database `./mlflow.db`.
+        run_name: By default MLflow makes one up.
+        params: Logged beside those of the optimizer and the handlers.
+        spool_dir: Where messages wait.
+        parent_run_id: The MLflow run to nest this one under.
+        tags: Further tags.
+        log_model: Upload the "best" or the "last" checkpoint's weights when training finishes.
+        system_metrics: Log the machine's load every ten seconds. By default, if psutil is installed.
+    """
+
+    def __init__(
+        self,
+        experiment: str | None = None,
+        tracking_uri: str | None = None,
+        run_name: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        *,
+        spool_dir: str | os.PathLike[str] = DEFAULT_SPOOL,
+        parent_run_id: str | None = None,
+        tags: Mapping[str, Any] | None = None,
+        log_model: Literal["best", "last"] | None = None,
+        system_metrics: bool | None = None,
+    ) -> None:
+        if os.name != "posix":
+            raise OSError("MLflowSink needs Linux or macOS. On Windows, use WSL or another sink.")
+        names = {"experiment": experiment, "run_name": run_name, "parent_run_id": parent_run_id}
+        for option, name in names.items():
+            if name is not None and not (isinstance(name, str) and name.strip() and len(name) <= 250):
+                raise ValueError(f"{option} must be text of 1 to 250 characters, not {name!r}.")
+        for option, mapping in {"params": params, "tags": tags}.items():
+            if mapping is not None and not isinstance(mapping, Mapping):
+                raise TypeError(f"{option} must be a dict, such as vars(args), not {type(mapping).__name__}.")
+        if log_model is not None:
+            check_choice("log_model", log_model, ("best", "last"))
+        if tracking_uri is not None:
+            destination.check_uri(tracking_uri)
+        if system_metrics:
+            import_extra("psutil", "system")
+        self.spool_dir = Path(spool_dir).expanduser().absolute()
+        self._experiment, self._run_name, self._parent_run_id = experiment, run_name, parent_run_id
+        self._tracking_uri = tracking_uri
+        self._params, self._tags = dict(params or {}), dict(tags or {})
+        self._log_model = log_model
+        self._system_metrics = system_metrics
+        self._run: _Run | None = None
+
+    def receive(self, message: Message) -> None:
+        run = self._run
+        if message.topic == "run_started":
+            self._start(message)
+        elif run is None:
+            raise RuntimeError("MLflowSink got a message outside a run. Send run_started first.")
+        elif message.topic == "run_ended":
+            self._run = None
+            run.end(message)
+        else:
+            run.add(message)
+
+    def _start(self, message: Message) -> None:
+        if self._run is not None:
+            self.receive(Message("run_ended", message.step, {"status": "KILLED", "reason": "replaced"}))
+        values = message.values
+        uri = destination.choose_uri(self._tracking_uri)
+        header = {
+            "run_id": values["run_id"],
+            "step": message.step,
+            "time": message.time,
+            "resumed": bool(values.get("resumed")),
+            "rewound_from": values.get("rewound_from"),
+            "tracking_uri": without_credentials(uri),
+            "folder": os.getcwd(),
+            "run_name": self._run_name,
+            **destination.choose_run(uri, self._experiment, self._parent_run_id),
+        }
+        monitor = self._monitor()
+        try:
+            spool = SpoolWriter(self.spool_dir, header)
+        except OSError as error:
+            raise OSError(f"MLflowSink cannot write its spool: {error}. Give another spool_dir.") from error
+        description = {"mlflow.note.content": values["description"]} if values.get("description") else {}
+        tags = {**source_tags(), **description, **(values.get("tags") or {}), **self._tags}
+        spool.add_settings("tags", message.step, scrub_settings(tags))
+        params = {**(values.get("params") or {}), **self._params}
+        spool.add_settings("params", message.step, scrub_settings(params))
+        self._run = _Run(message, spool, process.SenderProcess(spool.path, uri), monitor, self._log_model)
+
+    def _monitor(self) -> SystemMonitor | None:
+        if self._system_metrics is None:
+            if os.environ.get("MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING", "").lower() in ("false", "0"):
+                return None
+            if find_spec("psutil") is None:
+                self._system_metrics = False
+                notify(
+                    "MLflow gets no system metrics. Run `pip install psutil`, or set system_metrics=False."
+                )
+                return None
+        return None if self._system_metrics is False else SystemMonitor()
+
+
+class _Run:
+    """What the sink holds between a run's start and its end."""
+
+    def __init__(
+        self,
+        start: Message,
+        spool: SpoolWriter,
+        sender: process.SenderProcess,
+        monitor: SystemMonitor | None,
+        log_model: str | None,
+    ) -> None:
+        self._spool, self._sender, self._monitor, self._log_model = spool, sender, monitor, log_model
+        self._git = GitQuery()
+        self._first_step = start.step
+        self._checkpoints: dict[str, str] = {}
+        self._next_chores = start.time + _CHORE_SECONDS
+        self._next_sample = start.time + _SAMPLE_SECONDS
+
+    def add(self, message: Message) -> None:
+        if message.topic == "params":
+            self._spool.add_settings("params", message.step, scrub_settings(message.values))
+        elif message.topic == "checkpoint":
+            self._add_checkpoint(message)
+        elif not self._spool.add_numbers(message.step, message.time, message.values):
+            self._add_mixed(message)
+        if message.time >= self._next_chores:
+            self._next_chores = message.time + _CHORE_SECONDS
+            self._sender.attend()
+            self._observe(message, last=False)
+
+    def end(self, message: Message) -> None:
+        urgent = bool(message.values.get("urgent"))
+        status = message.values.get("status", "FINISHED")
+        try:
+            reason = scrub(str(message.values.get("reason") or ""))[:_LONGEST_REASON]
+            trained = message.step > self._first_step
+            model = self._model(trained) if status == "FINISHED" else None
+            try:
+                self._observe(message, last=True)
+            finally:
+                self._spool.add_end(message.step, message.time, status, reason, model)
+            deadline = time.monotonic() + (0 if urgent else process.PATIENCE)
+            while not self._spool.flush() and time.monotonic() < deadline:
+                time.sleep(0.1)
+        finally:
+            self._spool.close()
+            self._sender.finish(urgent=urgent)
+
+    def _observe(self, message: Message, *, last: bool) -> None:
+        if tags := self._git.take(last_chance=last):
+            self._spool.add_settings("tags", message.step, tags)
+        if self._monitor and message.step > self._first_step and (last or message.time >= self._next_sample):
+            self._next_sample = message.time + _SAMPLE_SECONDS
+            self._spool.add_numbers(message.step, message.time, self._monitor.sample())
+
+    def _add_checkpoint(self, message: Message) -> None:
+        for which, key in (("last", "path"), ("best", "best")):
+            if message.values.get(key):
+                self._checkpoints[which] = os.path.abspath(message.values[key])
+        tags = {f"camshaft.checkpoint.{which}": path for which, path in self._checkpoints.items()}
+        score = message.values.get("score")
+        if score is not None and self._checkpoints.get("best") == self._checkpoints.get("last"):
+            tags["camshaft.checkpoint.best_score"] = str(score)
+        self._spool.add_settings("tags", message.step, tags)
+
+    def _add_mixed(self, message: Message) -> None:
+        contents = sort_values(message.values)
+        self._spool.add_numbers(message.step, message.time, contents.numbers)
+        files = {
+            ("figures", "png"): contents.figures,
+            ("text", "txt"): {name: scrub(text).encode() for name, text in contents.texts.items()},
+            ("histograms", "json"): {name: json.dumps(h).encode() for name, h in contents.histograms.items()},
+        }
+        for (folder, suffix), by_name in files.items():
+            for name, data in by_name.items():
+                inner = "/".join(map(file_name, name.split("/", 3)))
+                self._spool.add_file(f"{folder}/{inner}/step_{message.step:08}.{suffix}", data)
+
+    def _model(self, trained: bool) -> str | None:
+        if self._log_model is None:
+            return None
+        if self._log_model not in self._checkpoints and trained:
+            remedy = "Checkpoint(..., score=...)" if self._log_model == "best" else "a Checkpoint"
+            notify(f"MLflow gets no model: there is no {self._log_model} checkpoint. Attach {remedy}.")
+        return self._checkpoints.get(self._log_model)

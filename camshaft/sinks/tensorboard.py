@@ -1,0 +1,95 @@
+"""Messages as TensorBoard event files."""
+
+import json
+import os
+import struct
+from pathlib import Path
+from typing import Any
+
+from camshaft.core.options import import_extra
+from camshaft.sinks.base import Message, Sink
+from camshaft.sinks.credentials import scrub, scrub_settings
+from camshaft.sinks.values import encodable, file_name, sort_values
+
+
+class TensorBoardSink(Sink):
+    """Writes each run to `directory/<run id>`, for `tensorboard --logdir directory`.
+
+    A resumed run continues in its folder, and has TensorBoard forget the steps that it repeats.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        import_extra("tensorboard", "tensorboard")
+        self.directory = Path(directory).expanduser().absolute()
+        self._writer: Any = None
+
+    def receive(self, message: Message) -> None:
+        if message.topic == "run_started":
+            self._open(message)
+        elif self._writer is None:
+            raise RuntimeError("TensorBoardSink got a message outside a run. Send run_started first.")
+        elif message.topic == "checkpoint":
+            self._writer.flush()  # a resumed run will not repeat the steps so far
+        elif message.topic == "run_ended":
+            try:
+                ending = f"{message.values.get('status')}: {message.values.get('reason') or ''}"
+                self._add_text("run/end", ending, message)
+            finally:
+                self._close()
+        else:
+            self._add_values(message)
+
+    def _open(self, start: Message) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._close()
+        folder = self.directory / file_name(start.values["run_id"])
+        purge_step = start.step + 1 if start.values.get("resumed") else None
+        self._writer = SummaryWriter(str(folder), purge_step=purge_step, max_queue=1000, flush_secs=5)
+        params = scrub_settings(start.values.get("params") or {})
+        self._add_text("run/params", json.dumps(params, indent=2), start)
+        if description := start.values.get("description"):
+            self._writer.add_text("run/description", encodable(scrub(description)), start.step, start.time)
+
+    def _close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
+
+    def _add_values(self, message: Message) -> None:
+        contents = sort_values(message.values)
+        for name, number in contents.numbers.items():
+            self._writer.add_scalar(encodable(name), number, message.step, message.time)
+        for name, text in contents.texts.items():
+            self._add_text(encodable(name), text, message)
+        for name, counts in contents.histograms.items():
+            self._add_histogram(encodable(name), counts, message)
+        for name, image in contents.figures.items():
+            self._add_png(encodable(name), image, message)
+
+    def _add_text(self, name: str, text: str, message: Message) -> None:
+        # TensorBoard renders Markdown, in which an indented block is shown as it is.
+        block = "\n".join(f"    {line}" for line in encodable(scrub(text)).splitlines())
+        self._writer.add_text(name, block, message.step, message.time)
+
+    def _add_histogram(self, name: str, counts: list[float], message: Message) -> None:
+        self._writer.add_histogram_raw(
+            name,
+            min=-0.5,
+            max=len(counts) - 0.5,
+            num=sum(counts),
+            sum=sum(i * count for i, count in enumerate(counts)),
+            sum_squares=sum(i * i * count for i, count in enumerate(counts)),
+            bucket_limits=[i + 0.5 for i in range(len(counts))],
+            bucket_counts=counts,
+            global_step=message.step,
+            walltime=message.time,
+        )
+
+    def _add_png(self, name: str, png: bytes, message: Message) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        width, height = struct.unpack_from(">II", png, 16)
+        image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png)
+        summary = Summary(value=[Summary.Value(tag=name, image=image)])
+        self._writer.file_writer.add_summary(summary, message.step, message.time)
