@@ -13,6 +13,7 @@ class Message:
     | topic | values |
     |---|---|
     | `run_started` | `run_id`, `resumed`, `rewound_from`, `total_steps`, `params`, `tags`, `description` |
+    | `params` | settings that are known only after the first step |
     | `training_step` | `epoch`, `train/loss`, `train/lr` and the other training metrics |
     | `validation` | the validation metrics |
     | `checkpoint` | `path`, `score`, `best` |

@@ -104,6 +104,7 @@ def test_a_resumed_run_sends_what_the_killed_one_left(uri, client):
     feed(sink, started("a"), *steps(1, 6), ended(6, "KILLED", urgent=True))
     [segment] = Path(".camshaft/spool/a").iterdir()
     segment.write_bytes(segment.read_bytes()[:-20])
+    segment.with_stem("0" * 20).touch()  # as a power cut may leave one
     feed(sink, started("a", 4, resumed=True), *steps(5, 8), ended(8))
     assert recorded_steps(client, "a") == list(range(1, 9))
     assert find_run(client, "a").info.status == "FINISHED"

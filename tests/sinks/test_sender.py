@@ -95,6 +95,15 @@ def test_the_sender_is_light_and_outlasts_a_graceful_stop(training, client, caps
     assert find_run(client, "a").data.tags["camshaft.stop_reason"] == "SIGTERM"
 
 
+def test_a_stuck_sender_does_not_outlive_its_run():
+    stuck = (
+        "import threading; from camshaft.sinks.delivery import lifeline; lifeline._GRACE = 0.1; "
+        "lifeline.Lifeline(parent=-1); threading.Event().wait()"
+    )
+    sender = subprocess.run([sys.executable, "-c", stuck], input=b"", process_group=0, timeout=200)
+    assert sender.returncode == -signal.SIGKILL
+
+
 def test_a_killed_sender_is_replaced(uri, client, capsys):
     sink = MLflowSink("e", uri)
     feed(sink, started("a"), *steps(1, 1500))

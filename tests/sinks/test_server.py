@@ -1,8 +1,13 @@
 """Against a real `mlflow server`."""
 
+import os
+import re
+
+import pytest
 from mlflow import MlflowClient
 
 from camshaft.sinks import Message, MLflowSink
+from tests.sinks.browser import browser_page, compare_runs, find_chromium, save_picture
 from tests.sinks.messages import ended, feed, new_id, started, steps
 from tests.sinks.server import artifact, find_run, history, recorded_steps, wait_until
 
@@ -28,3 +33,26 @@ def test_every_point_arrives_once_through_a_killed_and_restarted_server(server, 
     assert history(client, run, "train/loss") == [(n, 1 / n) for n in range(1, 2101)]
     assert artifact(client, run, "text/sample/step_00002000.txt") == b"in the dark"
     assert run.info.status == "FINISHED"
+
+
+@pytest.mark.skipif(find_chromium() is None, reason="needs chromium on the PATH")
+@pytest.mark.usefixtures("inline_sender")
+def test_the_ui_compares_two_runs(server, pytestconfig):
+    table = "| event | handler |\n|---|---|\n| GRADIENTS_READY | ClipGradients |"
+    for name, offset in (("slow", 0.5), ("fast", 0.0)):
+        run_id = new_id()
+        start = started(run_id, params={"optimizer.lr": 0.125}, description=table)
+        feed(MLflowSink("compared", server.uri, name), start, *steps(1, 40, offset), ended(40))
+    run = find_run(MlflowClient(server.uri), run_id)
+    with browser_page() as page:
+        chart = compare_runs(page, server.uri, run.info.experiment_id)
+        lines = chart.locator(".js-plotly-plot").evaluate("plot => plot.data.map(line => [...line.y])")
+        assert sorted({tuple(line) for line in lines}) == [  # the UI draws each twice, for smoothing
+            pytest.approx([1 / n + offset for n in range(1, 41)]) for offset in (0.0, 0.5)
+        ]
+        assert re.search(r"fast.*slow|slow.*fast", chart.inner_text(), re.DOTALL)
+        if picture := os.environ.get("CAMSHAFT_SCREENSHOT"):
+            save_picture(page, pytestconfig.invocation_params.dir / picture)
+        page.get_by_role("link", name="fast", exact=True).first.click()
+        page.get_by_role("cell", name="ClipGradients").wait_for()
+        page.get_by_text("optimizer.lr", exact=True).first.wait_for()

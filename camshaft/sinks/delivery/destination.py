@@ -4,7 +4,9 @@ import os
 import sys
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+from camshaft.core.notices import notify
 from camshaft.sinks.credentials import without_credentials
 
 _DEFAULT_URI = "sqlite:///mlflow.db"
@@ -54,11 +56,14 @@ def choose_run(uri: str, experiment: str | None, parent_run_id: str | None) -> d
 def _active_run_id(uri: str) -> str | None:
     mlflow = sys.modules.get("mlflow")
     run = mlflow.active_run() if mlflow else None
-    if mlflow is None or run is None or _store(mlflow.get_tracking_uri()) != _store(uri):
+    if mlflow is None or run is None:
+        return None
+    if _store(mlflow.get_tracking_uri()) != _store(uri):
+        notify(f"The active MLflow run is not in {without_credentials(uri)}, so a new run is made there.")
         return None
     return str(run.info.run_id)
 
 
 def _store(uri: str) -> Path | str:
     file = sqlite_file(uri)
-    return file.resolve() if file else without_credentials(uri).rstrip("/")
+    return Path(unquote(str(file))).resolve() if file else without_credentials(uri).rstrip("/")

@@ -88,7 +88,8 @@ class SenderProcess:
             if self._child.returncode != 0:
                 command = shlex.join(["camshaft", "sync", str(self._segment.parent)])
                 store = without_credentials(self._uri)
-                notify(f"Part of this run has not reached {store}. To send it later, run:\n  {command}")
+                how = "run" if store == self._uri else "put the full URI in MLFLOW_TRACKING_URI and run"
+                notify(f"Part of this run has not reached {store}. To send it later, {how}:\n  {command}")
         return self._child.returncode == 0
 
     def _hurry(self) -> None:

@@ -54,7 +54,7 @@ def read_header(path: Path) -> dict[str, Any]:
     except _DAMAGE:
         whole = False
     if not whole:
-        raise ValueError(f"The first line of {path} is damaged. Move that file away to send the rest.")
+        raise ValueError(f"The first line of {path} is damaged, so it cannot be sent. Remove that file.")
     if newer:
         raise ValueError(f"{path} is a spool of version {header['version']}. Upgrade camshaft to send it.")
     return header

@@ -34,8 +34,7 @@ class Sender:
         if lock is None:
             return
         with lock:
-            store = without_credentials(self._uri)
-            readers = [SegmentReader(path, store) for path in segments(self._folder) if path <= self._last]
+            readers = self._readers()
             if readers and not self._deliver(readers):
                 return
             self._outbox.remove()
@@ -44,6 +43,18 @@ class Sender:
             (self._folder / "lock").unlink(missing_ok=True)
             with suppress(OSError):
                 self._folder.rmdir()
+
+    def _readers(self) -> list[SegmentReader]:
+        readers = []
+        for path in segments(self._folder):
+            try:
+                if path <= self._last:
+                    readers.append(SegmentReader(path, without_credentials(self._uri)))
+            except ValueError as error:  # a power cut can empty a file, which must not hold up the rest
+                if path == self._last:
+                    raise
+                self._lifeline.say(str(error))
+        return readers
 
     def _lock(self) -> BinaryIO | None:
         """Wait for an earlier sender, which leaves when it sees our segment. None if it sent everything."""

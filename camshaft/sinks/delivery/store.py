@@ -92,7 +92,8 @@ def _experiment_id(client: MlflowClient, header: Mapping[str, Any]) -> str:
     name = encodable(header.get("experiment") or "Default")
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
-        return client.create_experiment(name)
+        # Without this tag, the UI has to guess between its pages for training and for traces.
+        return client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})
     if experiment.lifecycle_stage != "active":
         remedy = f"mlflow experiments restore --experiment-id {experiment.experiment_id}"
         raise ValueError(f"The experiment {name!r} was deleted. Bring it back with: {remedy}")
