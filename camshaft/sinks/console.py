@@ -18,7 +18,7 @@ class ConsoleSink(Sink):
     """A progress bar with the time left, or plain lines when `stream` is no terminal.
 
     Training reports show at most once in `min_seconds`, and always the first and the last.
-    Every other message gets its line. `stream` is standard output by default.
+    Results and saves get a line each. `stream` is standard output by default.
     """
 
     def __init__(self, stream: TextIO | None = None, *, min_seconds: float = 0.5) -> None:
@@ -47,7 +47,7 @@ class ConsoleSink(Sink):
             self._reset(message)
         elif message.topic == "run_ended":
             self._end(message)
-        else:
+        elif message.topic != "params":
             self._show_progress()
             saved = message.topic == "checkpoint"
             text = f"saved {message.values.get('path')}" if saved else _describe(message.values)
