@@ -1,0 +1,1 @@
+"""Batches, and the position in an epoch."""

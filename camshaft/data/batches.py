@@ -82,8 +82,8 @@ def move(
                 moved(leaf, result)
             return result
         if isinstance(leaf, PackedSequence):
-            return leaf._replace(data=visit(leaf.data)).to(device)
-        if callable(getattr(leaf, "to", None)) and not _is_array(leaf):
+            return leaf._replace(data=visit(leaf.data)).to(device)  # type: ignore[arg-type]
+        if _moves_itself(leaf):
             result = leaf.to(device)
             return leaf if result is None else result
         return leaf
@@ -91,9 +91,15 @@ def move(
     return map_leaves(batch, visit)
 
 
-def _is_array(value: Any) -> bool:
-    """Quantities with units are numpy arrays whose `.to` converts the unit."""
-    return hasattr(value, "__array_interface__")
+def _moves_itself(value: Any) -> bool:
+    # Quantities with units are numpy arrays whose `.to` converts the unit.
+    return callable(getattr(value, "to", None)) and not hasattr(value, "__array_interface__")
+
+
+def has_self_moving_parts(batch: Any) -> bool:
+    leaves: list[Any] = []
+    map_leaves(batch, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
+    return any(_moves_itself(leaf) for leaf in leaves if not isinstance(leaf, Tensor))
 
 
 def batch_size(batch: Any) -> int | None:

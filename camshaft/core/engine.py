@@ -1,0 +1,121 @@
+"""The loop. It emits events and knows no feature."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from ignite.engine import Engine as IgniteEngine
+
+from camshaft.core.describe import describe
+from camshaft.core.events import Events
+from camshaft.core.ignite_internals import process_function
+from camshaft.core.options import check_integer
+from camshaft.core.prepare import attach_all, lacking, prepare
+from camshaft.core.state import State
+from camshaft.data.readers import Nothing
+
+
+class Engine(IgniteEngine):
+    """Calls `process_function(engine, batch)` on each batch, and fires events around it."""
+
+    state: State
+
+    def __init__(self, process_function: Callable[[Any, Any], Any]) -> None:
+        super().__init__(process_function)
+        self._run = prepare(self, own_loop=True)
+
+    def attach(self, *handlers: Any) -> Self:
+        """Attach handlers. Their order changes nothing."""
+        return attach_all(self, *handlers)
+
+    def request_stop(self, reason: str = "a stop was requested") -> None:
+        """Interrupt the run on all ranks after the current window. The next run carries on."""
+        self._run.request_stop(reason)
+
+    def describe(self) -> str:
+        """A table of what runs on each event, in order."""
+        return describe(self)
+
+    def run(
+        self,
+        data: Iterable[Any] | None = None,
+        max_epochs: int | None = None,
+        max_iters: int | None = None,
+        epoch_length: int | None = None,
+        *,
+        max_steps: int | None = None,
+    ) -> State:
+        """Run until the first limit is reached. With none, that is one epoch."""
+        limits = {"max_epochs": max_epochs, "max_iters": max_iters, "max_steps": max_steps}
+        _check_arguments(data, epoch_length, limits)
+        afresh = self._set_limits(limits)
+        self.state.dataloader = data
+        with self._run.running(Nothing(epoch_length or 0) if data is None else data, epoch_length, afresh=afresh):
+            self._loop()
+        return self.state
+
+    def _loop(self) -> None:
+        run, state, fire, process = self._run, self.state, self._run.fire, process_function(self)
+        started = time.time()
+        fire(Events.STARTED)
+        while run.goes_on():
+            epoch_started = time.time()
+            state.epoch += 1
+            fire(Events.EPOCH_STARTED)
+            while not state.last_in_epoch and run.goes_on():
+                fire(Events.GET_BATCH_STARTED)
+                state.batch = run.next_batch()
+                fire(Events.GET_BATCH_COMPLETED)
+                state.iteration += 1
+                fire(Events.ITERATION_STARTED)
+                state.output = process(self, state.batch)
+                fire(Events.ITERATION_COMPLETED)
+            state.times["EPOCH_COMPLETED"] = time.time() - epoch_started
+            if state.last_in_epoch:
+                run.complete_epoch()
+        state.times["COMPLETED"] = time.time() - started
+        run.complete()
+
+    def _set_limits(self, limits: dict[str, int | None]) -> bool:
+        """Returns whether the run starts over."""
+        run, state = self._run, self.state
+        if run.active:
+            raise RuntimeError("This engine is running already. Use a second engine for a run within a run.")
+        loaded = run.bookmark.moved_by_user and state.iteration > 0
+        # Clearing the limits is ignite's way to ask for a fresh start.
+        has_limits = any(getattr(state, name) is not None for name in limits)
+        carries_on = loaded or (run.interrupted and has_limits and not run.bookmark.moved_by_user)
+        if any(limits.values()) or not (carries_on and has_limits):
+            vars(state).update(limits if any(limits.values()) else {**limits, "max_epochs": 1})
+        if loaded:
+            state.step, state._in_epoch, state.stopped_early = 0, False, False
+            return state.finished
+        return not carries_on
+
+    def terminate(self, skip_completed: bool = False) -> None:
+        self._run.terminate(skip_completed)
+
+    def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
+        self._run.terminate_epoch(skip_epoch_completed)
+
+    def interrupt(self) -> None:
+        lacking("interrupt")
+
+    def set_data(self, data: Iterable[Any]) -> None:
+        lacking("set_data")
+
+    def add_event_handler(self, event_name: Any, handler: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if event_name in (Events.INTERRUPT, Events.DATALOADER_STOP_ITERATION):
+            raise NotImplementedError(
+                f"camshaft's loop never fires {event_name.name}. Use TERMINATE or EPOCH_COMPLETED."
+            )
+        return super().add_event_handler(event_name, handler, *args, **kwargs)
+
+
+def _check_arguments(data: Any, epoch_length: int | None, limits: dict[str, int | None]) -> None:
+    for option, value in {**limits, "epoch_length": epoch_length}.items():
+        check_integer(option, value, optional=True)
+    if data is None and epoch_length is None:
+        raise ValueError("run needs data, or else an epoch_length.")
+    if data is not None and not hasattr(data, "__iter__") and not hasattr(data, "__getitem__"):
+        raise TypeError(f"data must be something to iterate, such as a DataLoader, not a {type(data).__name__}.")

@@ -1,0 +1,140 @@
+"""A mean, and how many targets it is over."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from camshaft.core.means import Number
+from camshaft.core.notices import warn
+from camshaft.data.batches import batch_size
+
+LossFunction = Callable[[Any, Any], "Tensor | Loss"]
+
+IGNORED = -100
+_SUM = 2  # torch's number for reduction="sum"
+_RETURN_A_COUNT = "return camshaft.Loss(mean, count=the number of targets that it is over)"
+
+
+class Loss:
+    """What a loss function returns when the count is not the obvious one, or it has terms to report.
+
+    `value` is a mean over `count` targets. Each term is reported as `train/<term>`.
+
+    >>> errors, mask = torch.tensor([1.0, 3.0, 9.0]), torch.tensor([True, True, False])
+    >>> Loss(errors[mask].mean(), count=mask.sum(), worst=errors[mask].max()).value
+    tensor(2.)
+    """
+
+    __slots__ = ("count", "terms", "value")
+
+    def __init__(self, value: Tensor, count: Number | None = None, **terms: Number) -> None:
+        self.value = value
+        self.count = count
+        self.terms = terms
+
+
+def check_loss_function(loss_fn: Any) -> None:
+    if isinstance(loss_fn, type) or not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function or an instance, such as nn.MSELoss(), not {loss_fn!r}.")
+    options = loss_fn.keywords if isinstance(loss_fn, partial) else getattr(loss_fn, "__dict__", {})
+    if options.get("reduction") in ("sum", "none"):
+        raise _not_a_mean(options["reduction"])
+
+
+def _not_a_mean(reduction: str) -> ValueError:
+    return ValueError(
+        f"The loss has reduction={reduction!r}, but batches are weighted as means. "
+        f"Use reduction='mean', or {_RETURN_A_COUNT}."
+    )
+
+
+def check_first_result(loss_fn: Any, result: Any) -> None:
+    """A lambda hides its options, but the autograd graph remembers them."""
+    node = result.grad_fn if isinstance(result, Tensor) else None
+    if getattr(node, "_saved_reduction", None) == _SUM:
+        raise _not_a_mean("sum")
+    if isinstance(loss_fn, nn.Module) or not hasattr(node, "_saved_ignore_index"):
+        return
+    ignored = node._saved_ignore_index % 2**64 != IGNORED % 2**64  # type: ignore[union-attr]
+    if ignored or getattr(node, "_saved_weight", None) is not None:
+        warn(
+            "The loss function has an ignore_index or class weights that camshaft cannot see, so batches "
+            f"would get the wrong weights. Pass an nn.CrossEntropyLoss itself, or {_RETURN_A_COUNT}."
+        )
+
+
+def scalar(value: Any, what: str) -> Tensor:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value if value.ndim == 0 else value.reshape(())
+    found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    raise ValueError(f"{what} must be a scalar tensor, but it is {found}. Return a mean, or a camshaft.Loss.")
+
+
+def on_host(count: Number) -> Number:
+    """A Python number, unless that would mean waiting for a device."""
+    if isinstance(count, Tensor):
+        if not count.is_cpu:
+            return count.detach().reshape(())
+        count = float(count.detach().double().numpy().item())
+    if not 0 <= count < float("inf"):
+        raise ValueError(f"A loss's count must be a number of at least 0, not {count!r}.")
+    return count
+
+
+class Counter:
+    """Counts the targets that a loss function's mean is over."""
+
+    def __init__(self) -> None:
+        self._sources: dict[int, tuple[Tensor, int, Tensor]] = {}
+        self._class_weights: dict[int, tuple[Tensor, int, Tensor]] = {}
+
+    def remember(self, moves: list[tuple[Tensor, Tensor]]) -> None:
+        """Keep the host's copies of a batch that has moved, and count on those."""
+        self._sources = {
+            id(after): (after, after._version, before)
+            for before, after in moves
+            if before.is_cpu and not before.is_floating_point() and before.stride() == after.stride()
+        }
+
+    def _host_copy(self, target: Tensor) -> Tensor:
+        moved, version, source = self._sources.get(id(target._base if target._base is not None else target), _NONE)
+        if moved._version != version or target.dtype != source.dtype:
+            return target
+        offset = source.storage_offset() + target.storage_offset() - moved.storage_offset()
+        return source.as_strided(target.shape, target.stride(), offset)
+
+    def count(self, loss_fn: Any, target: Any, batch: Any) -> Number:
+        if hasattr(type(loss_fn), "count_targets"):
+            return on_host(loss_fn.count_targets(target))
+        if not isinstance(target, Tensor):
+            size = batch_size(target) or batch_size(batch)
+            if size is None and not isinstance(target, list | tuple):
+                raise ValueError(f"The batch holds no tensor whose size could be counted: {_RETURN_A_COUNT}.")
+            return len(target) if size is None else size
+        classes = isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss)
+        if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
+            return target.numel() // target.shape[1] if classes and target.ndim > 1 else target.numel()
+        ignored = loss_fn.ignore_index if classes else IGNORED
+        if not target.is_cpu:
+            target = self._host_copy(target)
+        if classes and loss_fn.weight is not None:
+            kept = target != ignored
+            weights = self._host_weights(loss_fn.weight) if target.is_cpu else loss_fn.weight
+            return on_host((weights[target.long() * kept] * kept).sum())
+        if target.is_cpu:
+            return int(np.count_nonzero(target.numpy() != ignored))
+        return torch.count_nonzero(target != ignored)
+
+    def _host_weights(self, weights: Tensor) -> Tensor:
+        _, version, copy = self._class_weights.get(id(weights), _NONE)
+        if version != weights._version:
+            copy = weights.detach().cpu().double()
+            self._class_weights[id(weights)] = weights, weights._version, copy
+        return copy
+
+
+_NONE = (torch.empty(0), -1, torch.empty(0))

@@ -1,0 +1,73 @@
+"""Count-weighted means that stay on the device until they are read."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+Number = Tensor | float
+#: By name: the sum of value times count, and the sum of counts.
+Totals = dict[str, list[float]]
+
+_LONGEST_LIST = 256
+
+
+class Means:
+    """Adding is an append, so it costs no tensor operation. Sums are taken in float64."""
+
+    def __init__(self, totals: Totals | None = None) -> None:
+        # A name, a value, what to multiply it by, and the count that it stands for.
+        self._entries: list[tuple[str, Number, Number, Number]] = [
+            (name, total, 1, count) for name, (total, count) in (totals or {}).items()
+        ]
+
+    def add(self, values: Mapping[str, Number], count: Number) -> None:
+        if isinstance(count, Tensor) or count:
+            self._entries += [(name, value, count, count) for name, value in values.items()]
+            self._bound()
+
+    def merge(self, other: "Means") -> None:
+        self._entries += other._entries
+        self._bound()
+
+    def _bound(self) -> None:
+        if len(self._entries) > _LONGEST_LIST:
+            self._entries = [(name, total, 1, count) for name, (total, count) in self._sums().items()]
+
+    def _sums(self) -> dict[str, tuple[Number, Number]]:
+        sums: dict[str, tuple[Number, Number]] = {}
+        for name, value, weight, count in self._entries:
+            total, counted = sums.get(name, (0.0, 0.0))
+            sums[name] = total + _wide(value) * weight, counted + _wide(count)
+        return sums
+
+    def on_device(self) -> dict[str, Number]:
+        entries = self._entries
+        means = {name: value for name, value, weight, count in entries if weight is count}
+        if len(means) == len(entries):
+            return means
+        return {name: total / count for name, (total, count) in self._sums().items()}
+
+    def totals(self) -> Totals:
+        totals: Totals = {}
+        for name, value, weight, count in self._entries:
+            pair = totals.setdefault(name, [0.0, 0.0])
+            pair[0] += float(value) * float(weight)
+            pair[1] += float(count)
+        return totals
+
+
+def pooled(totals_by_rank: Iterable[Totals]) -> dict[str, float]:
+    """The means over all ranks. A name with no targets anywhere is left out."""
+    sums: dict[str, tuple[float, float]] = {}
+    for totals in totals_by_rank:
+        for name, (total, count) in totals.items():
+            before = sums.get(name, (0.0, 0.0))
+            sums[name] = before[0] + total, before[1] + count
+    return {name: total / count for name, (total, count) in sums.items() if count}
+
+
+def _wide(value: Number) -> Number:
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(torch.float32 if value.is_mps else torch.float64)

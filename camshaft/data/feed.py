@@ -1,0 +1,166 @@
+"""Epochs of batches: where the epoch stands, and which batch is its last on every rank."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from camshaft.data import inspection
+from camshaft.data.readers import END, reader_for, warn_inexact
+from camshaft.distributed.collectives import add_up, gather_json
+from camshaft.distributed.layout import Layout
+
+
+class Feed:
+    """Hands out an epoch's batches.
+
+    An epoch is one pass over the data. With `epoch_length` it is that many batches, and the pass
+    goes on across epochs, as in ignite. Every rank makes the same number of iterations: with
+    `uneven="fill"` one that has run out repeats a batch as `filler`; with "stop" all end together.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        layout: Layout,
+        *,
+        epoch_length: int | None = None,
+        uneven: str = "fill",
+        ahead: bool = False,
+        tracked: bool = False,
+    ) -> None:
+        self.reader = reader_for(data, ahead=ahead, tracked=tracked)
+        self.layout = layout
+        self.epoch_length = epoch_length
+        self.uneven = uneven
+        #: The iterations made in this epoch, and the number that it will have, if that is known.
+        self.done = 0
+        self.length: int | None = None
+        self.filler = False
+        self._any_batch: Any = END
+
+    def expected_length(self) -> int | None:
+        """The iterations in a whole epoch. Collective."""
+        return self.epoch_length or self._common(gather_json(self.layout, inspection.length_of(self.reader.data)))
+
+    def _common(self, lengths: list[int | None]) -> int | None:
+        known = [length for length in lengths if length is not None]
+        if len(known) < len(lengths):
+            return None
+        return max(known) if self.uneven == "fill" else min(known)
+
+    def measure(self) -> None:
+        """Learn the length of the epoch that begins, or goes on, now. Collective."""
+        if self.epoch_length is not None:
+            self.length = self.epoch_length
+            return
+        lengths = gather_json(self.layout, self.reader.left())
+        left = self._common(lengths)
+        self.length = None if left is None else self.done + left
+        if left is not None and self.uneven == "stop" and max(lengths) > left:
+            self._say_dropped(f"{sum(lengths) - left * len(lengths)} batches; the ranks had {lengths}")
+
+    def has_next(self) -> bool:
+        """Whether this rank has another batch of a stream."""
+        if not self.reader.is_open:
+            self._open()
+        return self.reader.upcoming is not END if self.reader.ahead else bool(self.reader.left())
+
+    def settle(self, ranks_with_more: int) -> None:
+        """End a stream's epoch here, if that is what the ranks' `has_next` add up to."""
+        if ranks_with_more and (self.uneven == "fill" or ranks_with_more == self.layout.world_size):
+            return
+        self.length = self.done
+        if ranks_with_more:
+            self._say_dropped(f"the rest of {ranks_with_more} ranks' streams, after {self.done} batches")
+
+    def _say_dropped(self, what: str) -> None:
+        if self.layout.rank == 0:
+            warnings.warn(f"uneven='stop' ends the epoch with the shortest rank and drops {what}.", stacklevel=2)
+
+    def next(self) -> Any:
+        reader = self.reader
+        if not reader.is_open:
+            self._open()
+        alone = self.layout.world_size == 1
+        batch = END if not alone and reader.left() == 0 else reader.next()
+        if batch is END and self.epoch_length is not None:
+            reader.close()
+            self._open()
+            batch = reader.next()
+        self.done += 1
+        self.filler = batch is END
+        if self.filler:
+            return self._filler_batch()
+        if not alone:
+            self._any_batch = batch
+        return batch
+
+    def _open(self) -> None:
+        if self.reader.passes and inspection.is_one_shot(self.reader.data):
+            raise ValueError(
+                "The data is a one-shot iterator, which cannot give a second epoch. Pass something that "
+                "can be iterated again: a list, a DataLoader, or an object whose __iter__ starts over."
+            )
+        self.reader.open()
+
+    def _filler_batch(self) -> Any:
+        if self.epoch_length is not None:
+            raise ValueError("The data is empty, or was used up and cannot start again.")
+        if self.layout.world_size == 1 or self.reader.left():
+            raise self._wrong_length(f"ended after {self.reader.taken}")
+        if self._any_batch is END:
+            self._any_batch = self.reader.any_batch()
+        if self._any_batch is END:
+            raise ValueError(
+                f"Rank {self.layout.rank} has no batch at all, so it cannot take part. Give every rank "
+                "some data, use fewer ranks, or use camshaft.Loader, which lends such a rank a batch."
+            )
+        return self._any_batch
+
+    def _wrong_length(self, what: str) -> ValueError:
+        return ValueError(
+            f"len(data) is {len(self.reader.data)}, but the data {what} batches. "
+            "Correct its __len__, remove it, or pass epoch_length."
+        )
+
+    def end_epoch(self, *, cut_short: bool = False) -> None:
+        reader = self.reader
+        self.done, self.length, self.filler = 0, None, False
+        if not reader.is_open:
+            reader.close()
+            return
+        # Run the iterator to its end, as a for loop does: a sampler may draw once more there.
+        if reader.left() == 0 and reader.next() is not END:
+            raise self._wrong_length("has more")
+        if self.epoch_length is None or cut_short or reader.left() == 0:
+            reader.close()
+
+    def position(self) -> dict[str, Any]:
+        return {"done": self.done, "reader": self.reader.position()}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        saved = position["reader"]
+        if inspection.is_one_shot(self.reader.data) and saved["passes"]:
+            warn_inexact("the data is a one-shot iterator now, and was not before.")
+        self.reader.seek(saved)
+        self.done = position["done"]
+
+    def skip_to(self, passes: int, done: int) -> None:
+        """Go where bare counters say, when no position was saved."""
+        self.reader.passes = 0 if inspection.is_one_shot(self.reader.data) else passes
+        for _ in range(done):
+            self.next()
+
+
+def whole_pass(data: Any, layout: Layout) -> Iterator[tuple[Any, bool]]:
+    """Each batch of one pass, and whether it is a filler. The ranks of `layout` go in step."""
+    feed = Feed(data, layout)
+    feed.measure()
+    while True:
+        if feed.length is None:
+            more = float(feed.has_next())
+            feed.settle(int(more if layout.world_size == 1 else add_up(layout, [more])[0]))
+        if feed.done == feed.length:
+            break
+        yield feed.next(), feed.filler
+    feed.end_epoch()

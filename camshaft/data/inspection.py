@@ -1,0 +1,60 @@
+"""What can be told about data from the outside."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+
+def length_of(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):  # a DataLoader has __len__ even over a stream
+        return None
+
+
+def has_exact_length(data: Any) -> bool:
+    """Each worker of a stream may end on a short batch, so there `len` is an estimate."""
+    estimated = isinstance(data, DataLoader) and isinstance(data.dataset, IterableDataset) and data.num_workers
+    return length_of(data) is not None and not estimated
+
+
+def is_one_shot(data: Any) -> bool:
+    return isinstance(data, Iterator)
+
+
+def _members(data: Any) -> list[Any]:
+    """The data and the objects within it that decide its order, each once."""
+    batch_sampler = getattr(data, "batch_sampler", None)
+    found = [data, getattr(data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
+    if isinstance(data, DataLoader) and isinstance(data.dataset, IterableDataset):
+        found.append(data.dataset)
+    return list({id(member): member for member in found if member is not None}.values())
+
+
+def set_epoch(data: Any, epoch: int) -> None:
+    for member in _members(data):
+        if callable(getattr(member, "set_epoch", None)):
+            member.set_epoch(epoch)
+
+
+def own_generators(data: Any) -> list[torch.Generator]:
+    found = [getattr(member, "generator", None) for member in _members(data)]
+    return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
+
+
+@contextmanager
+def without_padding(data: Any) -> Iterator[None]:
+    """Make a DistributedSampler yield each sample once, with nothing repeated or dropped."""
+    samplers = [member for member in _members(data) if isinstance(member, DistributedSampler)]
+    sizes = [(sampler.total_size, sampler.num_samples) for sampler in samplers]
+    for sampler in samplers:
+        sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
+        sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))
+    try:
+        yield
+    finally:
+        for sampler, size in zip(samplers, sizes, strict=True):
+            sampler.total_size, sampler.num_samples = size

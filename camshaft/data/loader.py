@@ -1,0 +1,155 @@
+"""A data loader whose every batch follows from the seed, the epoch and the position."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+
+from camshaft.data import randomness
+from camshaft.distributed.layout import current_layout
+
+#: The epoch, the position of the first sample in it, and the samples' indices.
+Order = tuple[int, int, list[int]]
+
+_DECIDED_HERE = ("sampler", "batch_sampler", "generator", "in_order")
+
+
+class Loader:
+    """Batches of a map-style dataset. It resumes at once, and deals itself out over ranks.
+
+    The global generators are seeded anew for each sample, so augmentation is the same for any
+    number of workers, ranks or batch size, and never disturbs the training's own draws. Ranks
+    take runs of `batch_size` samples in turn, with no padding. `drop_last` drops the samples that
+    do not fill a batch on every rank. Other options go to torch's `DataLoader`.
+
+    >>> [batch.tolist() for batch in Loader(range(5), 2)]
+    [[0, 1], [2, 3], [4]]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        **dataloader_options: Any,
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, m) for m in ("__len__", "__getitem__")):
+            raise TypeError("Loader needs a dataset with __len__ and __getitem__. Use a DataLoader for a stream.")
+        if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
+            raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
+        if not isinstance(seed, int) or not 0 <= seed < 2**32:
+            raise ValueError(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
+        for option in _DECIDED_HERE:
+            if option in dataloader_options:
+                raise ValueError(f"Loader decides the order itself, so it takes no {option}. Use a DataLoader.")
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.seed = seed
+        self.drop_last = drop_last
+        self._epoch = 0
+        self._orders = _Orders()
+        self._batches = _Batches(dataset, dataloader_options.pop("collate_fn", None) or default_collate, seed)
+        self._workers: DataLoader[Any] = DataLoader(
+            self._batches,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self._orders,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),  # or starting the workers would draw from the global one
+            **dataloader_options,
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's order, counting from 0. Each pass moves on by itself."""
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self._starts(0))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterate(0)
+
+    def _usable(self, start: int) -> int:
+        total = len(self.dataset)
+        round_size = self.batch_size * current_layout().data_size
+        return total - (total - start) % round_size if self.drop_last else total
+
+    def _starts(self, start: int) -> range:
+        """Where this rank's batches begin, when `start` samples of the epoch are done."""
+        layout = current_layout()
+        first = start + layout.data_rank * self.batch_size
+        return range(first, self._usable(start), self.batch_size * layout.data_size)
+
+    def _iterate(self, start: int) -> Iterator[Any]:
+        epoch, total = self._epoch, len(self.dataset)
+        self._epoch += 1
+        # RandomState's stream is frozen, so a checkpoint means the same order under any numpy.
+        indices = np.random.RandomState([self.seed, epoch]).permutation(total) if self.shuffle else np.arange(total)
+        self._orders.pending = lambda: (
+            (epoch, first, indices[first : first + self.batch_size].tolist()) for first in self._starts(start)
+        )
+        return iter(self._workers)
+
+
+class Dealer:
+    """What the engine needs of a `Loader` beyond iterating it."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self.iterate = loader._iterate
+
+    def batches_left(self, samples_done: int) -> int:
+        return len(self._loader._starts(samples_done))
+
+    def samples_in(self, rounds: int) -> int:
+        return rounds * self._loader.batch_size * current_layout().data_size
+
+    def rounds_in(self, samples: int) -> int:
+        return math.ceil(samples / self.samples_in(1))
+
+    def any_batch(self) -> Any:
+        loader = self._loader
+        return loader._batches[0, 0, list(range(min(loader.batch_size, len(loader.dataset))))]
+
+
+class _Orders:
+    """The sampler. Persistent workers keep this one object, so each pass refills it."""
+
+    pending: Callable[[], Iterator[Order]]
+
+    def __iter__(self) -> Iterator[Order]:
+        return self.pending()
+
+
+class _Batches:
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
+        self.dataset, self.collate, self.seed = dataset, collate, seed
+
+    def __getitem__(self, order: Order) -> Any:
+        if get_worker_info() is not None:
+            return self._load(*order)
+        with randomness.preserved():
+            return self._load(*order)
+
+    def __getattr__(self, name: str) -> Any:
+        # A worker_init_fn looks for the user's dataset at get_worker_info().dataset.
+        if name == "dataset" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+    def _load(self, epoch: int, first: int, indices: list[int]) -> Any:
+        samples = []
+        for position, index in enumerate(indices, first):
+            randomness.seed_host(randomness.derive_seed(self.seed, epoch, position))
+            samples.append(self.dataset[index])
+        return self.collate(samples)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,53 @@
+"""The global random generators of torch, `random` and numpy, as one thing."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+RandomState = dict[str, Any]
+
+
+def capture(device: torch.device | None = None) -> RandomState:
+    """The host's generators, and the device's if one is given."""
+    state: RandomState = {
+        "torch": torch.get_rng_state(),
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+    }
+    if device is not None and device.type not in ("cpu", "meta"):
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore(state: RandomState, device: torch.device | None = None) -> None:
+    torch.set_rng_state(state["torch"])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if device is not None and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def preserved(device: torch.device | None = None) -> Iterator[None]:
+    state = capture(device)
+    try:
+        yield
+    finally:
+        restore(state, device)
+
+
+def seed_host(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def derive_seed(*numbers: object) -> int:
+    """Hashed, since with `seed + rank` two runs of neighbouring seeds would share streams."""
+    digest = hashlib.blake2b(",".join(map(str, numbers)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1

@@ -1,0 +1,107 @@
+"""The few things that ranks tell each other. Nothing is pickled."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from camshaft.distributed.layout import Layout
+
+T = TypeVar("T")
+
+_FIRST_ROUND_BYTES = 2048
+_BUCKET_BYTES = 32 * 2**20
+
+
+@contextmanager
+def _blaming_the_first_failure() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(
+            "Another rank has failed or stopped answering. Its own error, if it printed one, is the cause."
+        ) from error
+
+
+def add_up(layout: Layout, numbers: Sequence[float]) -> list[float]:
+    """Sum over all ranks, in one collective on the host."""
+    vector = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    with _blaming_the_first_failure():
+        dist.all_reduce(vector, group=layout.host_group())
+    return list(vector.numpy().tolist())
+
+
+def gather_json(layout: Layout, value: Any, purpose: str = "control") -> list[Any]:
+    """Every rank's value, in rank order. One collective, or two if some value is long."""
+    if layout.world_size == 1:
+        return [value]
+    text, capacity = json.dumps(value).encode(), _FIRST_ROUND_BYTES
+    while True:
+        frame = (len(text).to_bytes(8, "little") + text)[:capacity].ljust(capacity)
+        mine = torch.frombuffer(bytearray(frame), dtype=torch.uint8)
+        rows = [torch.empty_like(mine) for _ in range(layout.world_size)]
+        with _blaming_the_first_failure():
+            dist.all_gather(rows, mine, group=layout.host_group(purpose))
+        frames = [row.numpy().tobytes() for row in rows]
+        needed = max(8 + int.from_bytes(frame[:8], "little") for frame in frames)
+        if needed <= capacity:
+            return [json.loads(frame[8:]) for frame in frames]
+        capacity = needed
+
+
+def together(layout: Layout, work: Callable[[], T], failure: type[Exception], purpose: str = "control") -> list[T]:
+    """Run `work` on every rank and gather the results. If it raises on one, all raise."""
+    try:
+        result = work()
+    except Exception as error:
+        gather_json(layout, {"error": str(error)}, purpose)
+        raise
+    outcomes = gather_json(layout, {"result": result}, purpose)
+    for rank, outcome in enumerate(outcomes):
+        if "error" in outcome:
+            raise failure(f"On rank {rank}: {outcome['error']}")
+    return [outcome["result"] for outcome in outcomes]
+
+
+def copy_from_first_rank(layout: Layout, tensors: Iterable[Tensor]) -> None:
+    def broadcast(flat: Tensor) -> None:
+        dist.broadcast(flat.view(torch.uint8), src=0, group=layout.host_group() if flat.is_cpu else None)
+
+    _in_buckets(tensors, broadcast)
+
+
+def average(tensors: Iterable[Tensor], group: dist.ProcessGroup | None) -> None:
+    def reduce(flat: Tensor) -> None:
+        dist.all_reduce(flat.div_(dist.get_world_size(group)), group=group)
+
+    _in_buckets(tensors, reduce)
+
+
+@torch.no_grad()
+def _in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], None]) -> None:
+    """Apply an in-place collective to many tensors, in a few calls of bounded size."""
+
+    def flush(bucket: list[Tensor]) -> None:
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        collective(flat)
+        for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+    buckets: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    filled: dict[tuple[torch.device, torch.dtype], int] = defaultdict(int)
+    for tensor in tensors:
+        if not tensor.numel():
+            continue
+        kind = tensor.device, tensor.dtype
+        buckets[kind].append(tensor)
+        filled[kind] += tensor.nbytes
+        if filled[kind] >= _BUCKET_BYTES:
+            flush(buckets.pop(kind))
+            del filled[kind]
+    for bucket in buckets.values():
+        flush(bucket)

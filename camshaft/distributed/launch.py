@@ -1,0 +1,104 @@
+"""Finding the other ranks: torchrun's environment, SLURM's, or the user's own process group."""
+
+import atexit
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
+
+T = TypeVar("T")
+
+
+class Launch(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+def launch() -> Launch:
+    """This process's place in the job, known before any group is joined."""
+    found = _from_environment()
+    if not joined():
+        return found
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    if found.world_size == world_size:
+        return found._replace(rank=rank)
+    # Started by hand, as with multiprocessing.spawn: that is one node.
+    return Launch(rank, world_size, int(os.environ.get("LOCAL_RANK", rank)), world_size)
+
+
+def _from_environment() -> Launch:
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        return Launch(rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size)))
+    # A batch script sees SLURM_NTASKS as well, though only srun starts that many processes.
+    batch_script = env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env
+    if "SLURM_PROCID" in env and not batch_script:
+        size = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1)))
+        nodes = int(env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", 1)))
+        return Launch(int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), max(size // nodes, 1))
+    return Launch()
+
+
+def joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def join(device: torch.device, timeout: timedelta) -> None:
+    """Make the default process group, unless the user has."""
+    if joined():
+        return
+    if device.type not in ("cpu", "cuda"):
+        raise RuntimeError(f"Ranks cannot train together on {device.type}. Use ToDevice('cpu') or CUDA.")
+    place = launch()
+    os.environ.setdefault("LOCAL_RANK", str(place.local_rank))  # ignite's metrics read it
+    if "MASTER_ADDR" not in os.environ:
+        os.environ["MASTER_ADDR"] = _first_slurm_host()
+    if "MASTER_PORT" not in os.environ and "SLURM_JOB_ID" in os.environ:
+        os.environ["MASTER_PORT"] = str(15000 + int(os.environ["SLURM_JOB_ID"]) % 15000)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    store, _, _ = next(rendezvous("env://", place.rank, place.world_size, timeout=timeout))
+    # torchrun's store outlives a restart, and still holds the addresses of the dead attempt.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=PrefixStore(f"camshaft/{attempt}", store),
+        rank=place.rank,
+        world_size=place.world_size,
+        timeout=timeout,
+    )
+    atexit.register(_leave)
+
+
+def _first_slurm_host() -> str:
+    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
+    if not nodes or not shutil.which("scontrol"):
+        raise RuntimeError("The ranks cannot find each other. Set MASTER_ADDR and MASTER_PORT, or use torchrun.")
+    return subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]
+
+
+def _leave() -> None:
+    _made.clear()
+    if joined():
+        dist.destroy_process_group()
+
+
+_made: dict[tuple[Any, ...], Any] = {}
+
+
+def made_once(key: tuple[Any, ...], make: Callable[[], T]) -> T:
+    """Groups are sockets and threads, so later runs of this process use the same ones."""
+    key = (dist.group.WORLD, *key)
+    if key not in _made:
+        _made[key] = make()
+    return cast(T, _made[key])

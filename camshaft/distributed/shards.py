@@ -1,0 +1,66 @@
+"""Which part of a distributed tensor this rank holds."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+#: A start and a stop along each dimension.
+Box = list[tuple[int, int]]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, sharing its memory."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def _cuts(tensor: DTensor) -> list[tuple[int, Any]]:
+    """The mesh dimensions that cut the tensor, in the order in which they were applied."""
+    cuts = [(axis, place) for axis, place in enumerate(tensor.placements) if hasattr(place, "dim")]
+    # Under both, FSDP cuts what tensor parallelism has cut already, and marks that with a split factor.
+    return sorted(cuts, key=lambda cut: hasattr(cut[1], "split_factor"))
+
+
+def parts(tensor: Tensor) -> int:
+    """Into how many different parts the tensor is cut."""
+    if not isinstance(tensor, DTensor):
+        return 1
+    return math.prod(tensor.device_mesh.size(axis) for axis, _ in _cuts(tensor))
+
+
+def local_box(tensor: DTensor) -> Box:
+    box = [(0, size) for size in tensor.shape]
+    for axis, place in _cuts(tensor):
+        start, stop = box[place.dim]
+        chunk = math.ceil((stop - start) / tensor.device_mesh.size(axis))
+        first = start + chunk * tensor.device_mesh.get_local_rank(axis)
+        box[place.dim] = min(first, stop), min(first + chunk, stop)
+    if math.prod(stop - start for start, stop in box) != local(tensor).numel():
+        raise NotImplementedError(f"The placements {tensor.placements} are not supported in checkpoints.")
+    return box
+
+
+def is_first_copy(tensor: DTensor, rank: int) -> bool:
+    """True on exactly one of the ranks that hold this part."""
+    mesh, cut = tensor.device_mesh, {axis for axis, _ in _cuts(tensor)}
+    grid = mesh.mesh
+    copies = any(mesh.get_local_rank(axis) for axis in range(mesh.ndim) if axis not in cut)
+    # A slice of the whole mesh has siblings that hold the same tensor; rank 0's speaks for them.
+    return not copies and 0 in grid and rank in grid
+
+
+def like(part: Tensor, template: DTensor) -> DTensor:
+    """Wrap this rank's part in the template's placements."""
+    whole = DTensor.from_local(
+        part.reshape(local(template).shape).to(template.device_mesh.device_type),
+        template.device_mesh,
+        template.placements,
+        shape=template.shape,
+        stride=template.stride(),
+    )
+    return whole.to(template.device)  # type: ignore[return-value]
