@@ -1,0 +1,86 @@
+"""Joining the ranks' tensors, with the right gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from camshaft.distributed.launch import joined
+
+
+class Gather(torch.autograd.Function):
+    """`Gather.apply(tensor, dim, group, sizes)`: all ranks' tensors, joined along `dim` in rank order.
+
+    Every rank's loss depends on this rank's part, so its gradient is the sum over the ranks. A
+    backward pass that only slices would lose all terms but one.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, dim: int = 0, group: Any = None, sizes: Sequence[int] | None = None
+    ) -> Tensor:
+        ctx.alone = not joined() or dist.get_world_size(group) == 1
+        if ctx.alone:
+            return tensor.view_as(tensor)
+        ctx.dim, ctx.group = dim, group
+        ctx.sizes = sizes = _sizes(tensor, dim, group) if sizes is None else list(sizes)
+        if len(sizes) != dist.get_world_size(group) or sizes[dist.get_rank(group)] != tensor.shape[dim]:
+            raise ValueError(f"sizes is {sizes}, but rank {dist.get_rank(group)} has {tensor.shape[dim]}.")
+        mine = _padded(tensor, dim, max(sizes))
+        parts = [torch.empty_like(mine) for _ in sizes]
+        dist.all_gather(parts, mine, group=group)
+        return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes, strict=True)], dim)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        if ctx.alone:
+            return gradient, None, None, None
+        parts = [_padded(part, ctx.dim, max(ctx.sizes)) for part in gradient.split(ctx.sizes, ctx.dim)]
+        mine = torch.empty_like(parts[0])
+        dist.reduce_scatter(mine, parts, group=ctx.group)
+        return mine.narrow(ctx.dim, 0, ctx.sizes[dist.get_rank(ctx.group)]), None, None, None
+
+
+def gather_tensor(
+    tensor: Tensor,
+    dim: int = 0,
+    group: dist.ProcessGroup | None = None,
+    *,
+    sizes: Sequence[int] | None = None,
+) -> Tensor:
+    """All ranks' tensors joined along `dim`, differentiably. In one process it is `tensor` itself.
+
+    The data travels in one collective each way. Ranks may differ along `dim`, so they first
+    exchange their sizes, unless you pass `sizes`.
+    """
+    if not joined() or dist.get_world_size(group) == 1:
+        return tensor
+    gathered: Tensor = Gather.apply(tensor, dim, group, sizes)  # type: ignore[no-untyped-call]
+    return gathered
+
+
+def _sizes(tensor: Tensor, dim: int, group: Any) -> list[int]:
+    others = hash(tuple(size for axis, size in enumerate(tensor.shape) if axis != dim % tensor.ndim))
+    mine = torch.tensor([tensor.shape[dim], others], device=tensor.device)
+    rows = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(rows, mine, group=group)
+    sizes, shapes = torch.stack(rows).T.tolist()
+    if len(set(shapes)) > 1:
+        raise ValueError(
+            f"Ranks may differ only along dim {dim}, but differ elsewhere. This one has {tuple(tensor.shape)}."
+        )
+    return list(sizes)
+
+
+def _padded(tensor: Tensor, dim: int, size: int) -> Tensor:
+    if tensor.shape[dim] == size:
+        return tensor.contiguous()
+    shape = list(tensor.shape)
+    shape[dim] = size
+    padded = tensor.new_zeros(shape)
+    padded.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
+    return padded

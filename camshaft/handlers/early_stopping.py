@@ -1,0 +1,76 @@
+"""Ending a run that no longer improves."""
+
+from collections.abc import Callable
+from typing import Any
+
+from camshaft.core.engine import Engine
+from camshaft.core.events import Events, Phase
+from camshaft.core.handler import Handler, on
+from camshaft.core.options import check_integer, check_positive
+from camshaft.core.run import run_of
+from camshaft.core.score import Score
+
+
+class EarlyStopping(Handler):
+    """End the run after `patience` validations in a row that fail to beat the best by over `min_delta`.
+
+    NaN is never the best, and uses up patience. With `should_stop(step, score)`, that function
+    decides instead; if it has a `state_dict`, that is saved.
+    """
+
+    shared_state = True
+
+    def __init__(
+        self,
+        metric: str,
+        patience: int | None = None,
+        mode: str = "min",
+        min_delta: float = 0,
+        *,
+        should_stop: Callable[[int, float], bool] | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        if (patience is None) == (should_stop is None):
+            raise ValueError("EarlyStopping needs either patience, or should_stop=lambda step, score: ...")
+        check_integer("patience", patience, optional=True)
+        check_positive("min_delta", min_delta, zero=True)
+        self.metric = metric
+        self.patience = patience
+        self.mode = mode
+        self.min_delta = min_delta
+        self.should_stop: Any = should_stop
+        self.best: float | None = None
+        self._misses = 0
+        self._score = Score(metric, mode)
+
+    @on(Events.STARTED, phase=Phase.PLAN)
+    def check(self, engine: Engine) -> None:
+        self._score.check(run_of(engine), self.name)
+        if not engine.state.resumed:
+            self.best, self._misses = None, 0
+
+    @on(Events.STARTED | Events.ITERATION_COMPLETED, phase=Phase.DECIDE)
+    def decide(self, engine: Engine) -> None:
+        run = run_of(engine)
+        if not engine.state.validation or (score := self._score.read(run, self.name)) is None:
+            return
+        if self._score.improves(score, self.best, self.min_delta):
+            self.best, self._misses = score, 0
+        else:
+            self._misses += 1
+        if self.patience is not None and self._misses >= self.patience:
+            run.request_end(f"early stopping: {self.metric} did not improve in {self.patience} validations")
+        elif self.should_stop is not None and self.should_stop(engine.state.step, score):
+            run.request_end(f"early stopping: {self.metric} is {score:g}")
+
+    def state_dict(self) -> dict[str, Any]:
+        rule = self.should_stop.state_dict() if hasattr(self.should_stop, "state_dict") else None
+        return {"watches": [self.metric, self.mode], "best": self.best, "misses": self._misses, "rule": rule}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["watches"] != [self.metric, self.mode]:
+            raise ValueError(f"it watched {state['watches']}, and now watches {[self.metric, self.mode]}")
+        self.best, self._misses = state["best"], state["misses"]
+        if state["rule"] is not None and hasattr(self.should_stop, "load_state_dict"):
+            self.should_stop.load_state_dict(state["rule"])

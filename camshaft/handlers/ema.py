@@ -1,0 +1,110 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from camshaft.core.engine import Engine
+from camshaft.core.events import Events, Phase, PrivateEvents
+from camshaft.core.handler import Handler, on
+from camshaft.core.notices import notify
+from camshaft.core.options import check_positive
+from camshaft.core.run import Run, run_of
+from camshaft.core.trainee import named_parameters
+from camshaft.distributed.shards import local
+
+
+class EMA(Handler):
+    """Average the parameters after each update, and validate with the average.
+
+    With `warmup`, update n uses the decay min(decay, (1 + n) / (10 + n)), so that the initial
+    weights fade quickly. The average is kept in float32 at least. Buffers are the model's own.
+    """
+
+    needs = "model"
+    claims = ("average the weights",)
+    shared_state = True
+
+    def __init__(self, decay: float = 0.999, *, warmup: bool = True, name: str | None = None) -> None:
+        super().__init__(name=name)
+        check_positive("decay", decay, zero=True)
+        if decay >= 1:
+            raise ValueError(f"decay must be below 1, not {decay!r}.")
+        self.decay = decay
+        self.warmup = warmup
+        self.updates = 0
+        self._parameters: dict[str, Tensor] = {}
+        self._averages: dict[str, Tensor] = {}
+        self._versions_at_end: list[int] = []
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """For a while, the model holds the averaged weights."""
+        pairs = self._pairs()
+        originals = [parameter.clone() for parameter, _ in pairs]
+        try:
+            for parameter, average in pairs:
+                parameter.copy_(average)
+            yield
+        finally:
+            for (parameter, _), original in zip(pairs, originals, strict=True):
+                parameter.copy_(original)
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        # Through .data, so that a parameter's version changes only when someone else writes to it.
+        return [(local(self._parameters[name]).data, local(average)) for name, average in self._averages.items()]
+
+    def _wire(self, run: Run) -> None:
+        run.wiring.weights["ema"] = lambda: self._averages
+        run.wiring.scored_weights = "ema"
+
+    @on(Events.STARTED, phase=Phase.SEED)
+    def allocate(self, engine: Engine) -> None:
+        named = named_parameters(engine.state.model, None)
+        self._parameters = {name: p for name, p in named.items() if p.is_floating_point() or p.is_complex()}
+        if not self._averages:
+            self._averages = {
+                name: p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
+                for name, p in self._parameters.items()
+            }
+
+    @on(Events.STARTED, phase=Phase.PLAN)
+    def begin(self, engine: Engine) -> None:
+        if not engine.state.resumed or not self.updates:
+            self.updates = 0
+            for parameter, average in self._pairs():
+                average.copy_(parameter)
+
+    @on(Events.OPTIMIZER_STEPPED)
+    def update(self, engine: Engine) -> None:
+        self.updates += 1
+        decay = min(self.decay, (1 + self.updates) / (10 + self.updates)) if self.warmup else self.decay
+        pairs = self._pairs()
+        torch._foreach_lerp_([average for _, average in pairs], [p.to(a.dtype) for p, a in pairs], 1 - decay)
+
+    @on(PrivateEvents.RUN_ENDING)
+    def note_versions(self, engine: Engine) -> None:
+        self._versions_at_end = self._versions()
+
+    @on(Events.VALIDATION_STARTED, phase=Phase.PLACE)
+    def swap_in(self, engine: Engine) -> None:
+        if self._averages and not run_of(engine).active and self._versions() != self._versions_at_end:
+            notify("The weights have been replaced since the run, so they are validated and not its average.")
+        else:
+            engine.state.validation_contexts.enter_context(self.applied())
+
+    def _versions(self) -> list[int]:
+        return [parameter._version for parameter in self._parameters.values()]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, "averages": self._averages}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates = state["updates"]
+        if not self._averages:
+            self._averages = {name: average.clone() for name, average in state["averages"].items()}
+        for name, average in self._averages.items():
+            local(average).copy_(local(state["averages"][name]))

@@ -1,0 +1,207 @@
+"""The bridge from a run to whatever watches it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ignite.engine import Engine as IgniteEngine
+
+from camshaft.core.engine import Engine
+from camshaft.core.events import Events, Phase, PrivateEvents
+from camshaft.core.every import Every, check_when, expected
+from camshaft.core.handler import Handler, on
+from camshaft.core.means import Means, pooled
+from camshaft.core.notices import warn
+from camshaft.core.run import Run, run_of
+from camshaft.core.summary import effective_batch, introduction, outcome, plain, plain_numbers
+from camshaft.distributed.collectives import gather_json
+from camshaft.sinks.base import Message, Sink
+
+_SMOOTHING = 0.98
+
+
+class EventBus(Handler):
+    """Turn the run into messages for sinks and subscribers, on the first rank.
+
+    `training_step` comes on the schedule `when`, with the mean loss over all ranks' targets since
+    the last report. A sink or subscriber that raises is reported once, and training goes on.
+
+    >>> bus = EventBus()
+    >>> bus.subscribe("samples", lambda message: print(message.values["text"]))
+    >>> bus.publish("samples", {"text": "To be"})
+    To be
+    """
+
+    def __init__(self, *sinks: Sink, when: Every = Every(steps=10), name: str | None = None) -> None:
+        super().__init__(name=name)
+        check_when(when)
+        for sink in sinks:
+            if isinstance(sink, type) or not hasattr(sink, "receive"):
+                raise TypeError(f"EventBus takes sink instances, such as ConsoleSink(), not {sink!r}.")
+        self.sinks = sinks
+        self.when = when
+        self._subscribers: dict[str, list[Callable[[Message], Any]]] = {}
+        self._failed: list[Any] = []
+        self._queue: list[Message] = []
+        self._early: list[Message] = []
+        self._losses = Means()
+        self._steps = 0
+        self._smoothed = [0.0, 0.0]
+        self._run: Run | None = None
+        self._open = self._batch_known = False
+        self._last_ending: dict[str, Any] | None = None
+
+    def subscribe(self, topic: str, fn: Callable[[Message], Any]) -> None:
+        """Call `fn(message)` for each message of a topic, or of all with "*"."""
+        self._subscribers.setdefault(topic, []).append(fn)
+
+    def publish(self, topic: str, values: Mapping[str, Any]) -> None:
+        """Send numbers, text or matplotlib figures at the current step, also before or after the run."""
+        if topic in ("run_started", "run_ended", "checkpoint") or not isinstance(values, Mapping):
+            raise ValueError("publish takes a topic of your own and a dict, such as publish('test', {'test/f1': 0.9}).")
+        run = self._run
+        message = Message(topic, run.state.step if run else 0, {name: plain(value) for name, value in values.items()})
+        if self._open:
+            self._deliver(message)
+        elif run is None or run.active or self._last_ending is None:
+            self._tell_subscribers(message)
+            self._early.append(message)
+        else:  # the run is over, so its sinks must open once more
+            self._start(run, {**introduction(run), "resumed": True, "rewound_from": None})
+            self._deliver(message)
+            self._end(run, self._last_ending)
+
+    def watch(self, evaluator: IgniteEngine, prefix: str = "valid") -> None:
+        """Publish an ignite evaluator's metrics as `<prefix>/<name>` whenever it completes."""
+
+        def publish_metrics() -> None:
+            self.publish("validation", plain_numbers({f"{prefix}/{k}": v for k, v in evaluator.state.metrics.items()}))
+
+        evaluator.add_event_handler(Events.COMPLETED, publish_metrics)
+
+    def _wire(self, run: Run) -> None:
+        self._run = run
+        run.wiring.audience.append(lambda topic, step, values: self._queue.append(Message(topic, step, values)))
+
+    @on(Events.STARTED, phase=Phase.SYNC)
+    def open(self, engine: Engine) -> None:
+        if not engine.state.resumed:
+            self._losses, self._steps, self._smoothed = Means(), 0, [0.0, 0.0]
+        self._batch_known = engine.state.resumed
+        engine.state.run_contexts.enter_context(self._reporting(run_of(engine)))
+
+    @contextmanager
+    def _reporting(self, run: Run) -> Iterator[None]:
+        self._start(run, introduction(run))
+        try:
+            yield
+        except BaseException as error:
+            self._end(run, outcome(run, error))
+            raise
+        self._end(run, outcome(run, None))
+
+    def _start(self, run: Run, values: dict[str, Any]) -> None:
+        message, started = Message("run_started", run.state.step, values), []
+        try:
+            for sink in self.sinks if run.state.layout.rank == 0 else ():
+                sink.receive(message)  # a sink that cannot open stops the run, before its first step
+                started.append(sink)
+        except BaseException as error:
+            for sink in started:
+                self._guarded(sink.receive, Message("run_ended", run.state.step, outcome(run, error)))
+            raise
+        self._open = True
+        self._tell_subscribers(message)
+        early, self._early = self._early, []
+        for message in early:
+            self._tell_sinks(message)
+
+    def _end(self, run: Run, values: dict[str, Any]) -> None:
+        self._flush()
+        self._open, self._last_ending = False, values
+        self._deliver(Message("run_ended", run.state.step, values))
+
+    @on(Events.GRADIENTS_READY, phase=Phase.AGREE)
+    def measure_gradients(self, engine: Engine) -> None:
+        state = engine.state
+        if "train/grad_norm" not in state.metrics and not state.window.skipped and expected(self.when, state):
+            state.metrics["train/grad_norm"] = state.window.gradient_norm()
+
+    @on(Events.OPTIMIZER_STEPPED, phase=Phase.MEASURE)
+    def collect(self, engine: Engine) -> None:
+        self._losses.merge(engine.state.window._losses)
+        self._steps += 1
+        if not self._batch_known:
+            self._batch_known = True
+            self._queue.append(Message("params", engine.state.step, effective_batch(engine.state)))
+
+    @on(Events.ITERATION_COMPLETED, phase=Phase.MEASURE)
+    def summarize(self, engine: Engine) -> None:
+        state = engine.state
+        if not self._steps or not self.when.due(state):
+            return
+        assert self._run is not None
+        means = pooled(gather_json(state.layout, self._losses.totals()))
+        losses = {"train/" + name: mean for name, mean in means.items()}
+        validated = self._run.wiring.validated
+        others = {k: v for k, v in state.metrics.items() if k not in losses and k not in validated}
+        values = {
+            "epoch": state.epoch,
+            **losses,
+            **self._running_average(means.get("loss")),
+            **plain_numbers(others),
+        }
+        self._queue.insert(0, Message("training_step", state.step, values))
+        self._losses, self._steps = Means(), 0
+
+    def _running_average(self, loss: float | None) -> dict[str, float]:
+        if loss is None:
+            return {}
+        if loss - loss == 0:  # a NaN or an infinity would stay in it for good
+            kept = _SMOOTHING**self._steps
+            total, weight = self._smoothed
+            self._smoothed = [kept * total + (1 - kept) * loss, kept * weight + (1 - kept)]
+        return {"train/loss_avg": self._smoothed[0] / self._smoothed[1]} if self._smoothed[1] else {}
+
+    @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.REPORT)
+    @on(PrivateEvents.RUN_ENDING, phase=Phase.REPORT)
+    def report(self, engine: Engine) -> None:
+        if self._queue:
+            self._flush()
+
+    def _flush(self) -> None:
+        queue, self._queue = self._queue, []
+        for message in queue:
+            if message.topic == "validation":
+                message = Message(message.topic, message.step, {k: plain(v) for k, v in message.values.items()})
+            self._deliver(message)
+
+    def _deliver(self, message: Message) -> None:
+        self._tell_sinks(message)
+        self._tell_subscribers(message)
+
+    def _tell_sinks(self, message: Message) -> None:
+        for sink in self.sinks:
+            self._guarded(sink.receive, message)
+
+    def _tell_subscribers(self, message: Message) -> None:
+        if self._subscribers:
+            for fn in (*self._subscribers.get(message.topic, ()), *self._subscribers.get("*", ())):
+                self._guarded(fn, message)
+
+    def _guarded(self, receiver: Callable[[Message], Any], message: Message) -> None:
+        if self._run is not None and self._run.state.layout.rank:
+            return
+        try:
+            receiver(message)
+        except Exception as error:
+            if receiver not in self._failed:
+                self._failed.append(receiver)
+                name = getattr(receiver, "__qualname__", type(receiver).__name__)
+                warn(f"{name} raised {error!r} on {message.topic}. Training goes on, and this is said only once.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"losses": self._losses.totals(), "steps": self._steps, "smoothed": self._smoothed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._losses, self._steps, self._smoothed = Means(state["losses"]), state["steps"], state["smoothed"]

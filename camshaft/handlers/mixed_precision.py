@@ -1,0 +1,102 @@
+"""Autocast, and loss scaling for fp16."""
+
+from typing import Any
+
+import torch
+
+from camshaft.core.engine import Engine
+from camshaft.core.events import Events, Phase
+from camshaft.core.handler import Handler, on
+from camshaft.core.notices import notify
+from camshaft.core.options import check_choice, check_integer, check_positive
+from camshaft.distributed.devices import has_bf16
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class MixedPrecision(Handler):
+    """Run forward passes and losses under autocast, in validation too.
+
+    "auto" is bf16 where the device has it, else fp16, and full precision on a CPU. With fp16 the
+    objective is scaled: an overflow skips the step and halves the scale, and `growth_interval`
+    clean steps double it. torch's GradScaler is not used, as it hides whether a step was skipped.
+    """
+
+    needs = "step"
+    claims = ("choose the precision",)
+    shared_state = True
+
+    def __init__(
+        self,
+        precision: str = "auto",
+        init_scale: float = 128,
+        min_scale: float = 1e-4,
+        growth_interval: int = 2000,
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        check_choice("precision", precision, ("bf16", "fp16", "auto"))
+        check_positive("init_scale", init_scale)
+        check_positive("min_scale", min_scale)
+        check_integer("growth_interval", growth_interval)
+        if init_scale < min_scale:
+            raise ValueError(f"init_scale ({init_scale}) must not be below min_scale ({min_scale}).")
+        self.precision = precision
+        self.init_scale = init_scale
+        self.min_scale = min_scale
+        self.growth_interval = growth_interval
+        self.scale = float(init_scale)
+        self._clean_steps = 0
+        self._dtype: torch.dtype | None = None
+
+    @on(Events.STARTED, phase=Phase.COMPILE)
+    def choose(self, engine: Engine) -> None:
+        state, precision = engine.state, self.precision
+        if precision == "auto" and state.device.type != "cpu":
+            precision = "bf16" if has_bf16(state.device) else "fp16"
+        self._dtype = _DTYPES.get(precision)
+        if self._dtype is None and state.layout.rank == 0:
+            notify("MixedPrecision('auto') keeps full precision on a CPU.")
+        trained = (parameter for parameter in state.model.parameters() if parameter.requires_grad)
+        if self._dtype == torch.float16 and any(parameter.dtype == torch.float16 for parameter in trained):
+            raise ValueError("With fp16 loss scaling the trained weights must be float32. Call model.float().")
+
+    @on(Events.FORWARD_STARTED | Events.VALIDATION_FORWARD_STARTED, phase=Phase.PLAN)
+    def autocast(self, engine: Engine) -> None:
+        if self._dtype is not None:
+            # The cache would hand casts made under no_grad to a later pass, which then gets no gradients.
+            context = torch.autocast(engine.state.device.type, self._dtype, cache_enabled=False)
+            engine.state.forward_contexts.enter_context(context)
+
+    @on(Events.BACKWARD_STARTED, phase=Phase.SCALE)
+    def scale_objective(self, engine: Engine) -> None:
+        objective = engine.state.objective
+        if self._dtype == torch.float16 and objective is not None:
+            engine.state.objective = objective.to(torch.promote_types(objective.dtype, torch.float32)) * self.scale
+
+    @on(Events.GRADIENTS_READY, phase=Phase.UNSCALE)
+    def unscale(self, engine: Engine) -> None:
+        window = engine.state.window
+        if self._dtype != torch.float16 or window.skipped:
+            return
+        engine.state.metrics["train/loss_scale"] = self.scale
+        window.scale_gradients(1 / self.scale)
+        if window.gradient_norm().isfinite():
+            self._clean_steps += 1
+            if self._clean_steps >= self.growth_interval:
+                self.scale, self._clean_steps = self.scale * 2, 0
+            return
+        window.skip("the fp16 gradients overflowed")
+        self.scale, self._clean_steps = self.scale / 2, 0
+        if self.scale < self.min_scale:
+            raise FloatingPointError(
+                f"The loss scale fell below min_scale ({self.min_scale}) at step {engine.state.next_step}, so the "
+                "loss itself is not finite. Check the data, lower the rate, or use bf16."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.scale, "clean_steps": self._clean_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scale, self._clean_steps = state["scale"], state["clean_steps"]

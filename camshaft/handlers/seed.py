@@ -1,0 +1,31 @@
+"""Seeding."""
+
+import torch
+
+from camshaft.core.engine import Engine
+from camshaft.core.events import Events, Phase
+from camshaft.core.handler import Handler, on
+from camshaft.core.options import check_integer
+from camshaft.data.randomness import derive_seed, seed_host
+
+
+class Seed(Handler):
+    """Seed torch, `random` and numpy at the run's start. A checkpoint's random state comes after, and wins.
+
+    Data and ensemble ranks get different seeds, and tensor-parallel peers the same. The model
+    exists by then, so call `torch.manual_seed` yourself for its initial weights.
+    """
+
+    claims = ("seed the run",)
+
+    def __init__(self, n: int, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        check_integer("n", n, minimum=0)
+        self.n = n
+
+    @on(Events.STARTED, phase=Phase.SEED)
+    def seed(self, engine: Engine) -> None:
+        replica = engine.state.layout.replica
+        seed = derive_seed(self.n, replica) if replica else int(self.n)
+        seed_host(seed)
+        torch.manual_seed(seed)  # the devices' generators too

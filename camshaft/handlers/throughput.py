@@ -1,0 +1,88 @@
+"""How fast the run goes."""
+
+import time
+from collections import deque
+from typing import Any
+
+import torch
+
+from camshaft.core.engine import Engine
+from camshaft.core.events import Events, Phase
+from camshaft.core.handler import Handler, on
+from camshaft.core.options import check_integer
+from camshaft.core.run import Run
+
+
+class Throughput(Handler):
+    """Put `throughput/...` in the metrics: rates over the last `window` steps, and totals across resumes.
+
+    Samples and targets are those of all ranks; times and memory are this rank's. Rates leave out
+    validation and saving. Times are the host's, so that measuring never waits for a device.
+    """
+
+    claims = ("measure the throughput",)
+
+    def __init__(self, window: int = 20, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        check_integer("window", window)
+        self.window = window
+        self._recent: deque[tuple[float, float, float, float]] = deque(maxlen=window)
+        self._totals = _zeros()
+        self._mark = self._asked = self._data = self._compute = 0.0
+
+    def _wire(self, run: Run) -> None:
+        run.wiring.count_samples = True
+
+    @on(Events.STARTED, phase=Phase.PLAN)
+    def start(self, engine: Engine) -> None:
+        if not engine.state.resumed:
+            self._totals = _zeros()
+        self._recent.clear()
+        self._mark = self._asked = time.perf_counter()
+        self._data = self._compute = 0.0
+
+    @on(Events.GET_BATCH_STARTED, phase=Phase.FINISH)
+    def ask(self, engine: Engine) -> None:
+        self._asked = time.perf_counter()
+
+    @on(Events.GET_BATCH_COMPLETED, phase=Phase.PLACE)
+    def receive(self, engine: Engine) -> None:
+        now = time.perf_counter()
+        self._data, self._asked = self._data + now - self._asked, now
+
+    @on(Events.ITERATION_COMPLETED, phase=Phase.PLAN)
+    def measure(self, engine: Engine) -> None:
+        state, totals, now = engine.state, self._totals, time.perf_counter()
+        self._compute, self._asked = self._compute + now - self._asked, now
+        if state.window.is_open:
+            return
+        self._recent.append((state.window._samples, state.window.count, self._data, self._compute))
+        totals["samples"] += state.window._samples
+        totals["targets"] += state.window.count
+        totals["elapsed_seconds"] += now - self._mark
+        self._mark, self._data, self._compute = now, 0.0, 0.0
+        samples, targets, data, compute = map(sum, zip(*self._recent, strict=True))
+        state.metrics.update(
+            {
+                "throughput/samples_per_second": samples / (data + compute),
+                "throughput/targets_per_second": targets / (data + compute),
+                "throughput/data_seconds": data / len(self._recent),
+                "throughput/compute_seconds": compute / len(self._recent),
+                "throughput/samples": totals["samples"],
+                "throughput/targets": totals["targets"],
+                "throughput/elapsed_seconds": totals["elapsed_seconds"],
+                "throughput/wall_seconds": time.time() - totals["first_started"],
+            }
+        )
+        if state.device.type == "cuda":
+            state.metrics["throughput/peak_memory_bytes"] = torch.cuda.max_memory_allocated(state.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._totals)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._totals = dict(state)
+
+
+def _zeros() -> dict[str, float]:
+    return {"samples": 0.0, "targets": 0.0, "elapsed_seconds": 0.0, "first_started": time.time()}

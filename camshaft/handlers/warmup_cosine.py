@@ -1,0 +1,85 @@
+"""The usual learning-rate schedule of language models."""
+
+import math
+
+from camshaft.core.engine import Engine
+from camshaft.core.events import Events, Phase
+from camshaft.core.handler import Handler, on
+from camshaft.core.options import check_integer, check_positive
+from camshaft.core.run import Run
+from camshaft.core.trainee import rate_claims, set_rate
+
+_LONGEST_WARMUP = 5000
+
+
+class WarmupCosine(Handler):
+    """Rise linearly to each group's own rate, then follow a cosine so that the last step uses `min_lr`.
+
+    The length is the run's unless `total_steps` is given. The default warm-up is a tenth of it,
+    from 1 to 5,000 steps. The rate follows from the step alone, so there is nothing to save.
+    """
+
+    needs = "model"
+
+    def __init__(
+        self,
+        warmup_steps: int | None = None,
+        total_steps: int | None = None,
+        min_lr: float = 0,
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        check_integer("warmup_steps", warmup_steps, minimum=0, optional=True)
+        check_integer("total_steps", total_steps, optional=True)
+        check_positive("min_lr", min_lr, zero=True)
+        if warmup_steps is not None and total_steps is not None and warmup_steps > total_steps:
+            raise ValueError(f"warmup_steps ({warmup_steps}) must not exceed total_steps ({total_steps}).")
+        self.warmup_steps = warmup_steps
+        self.total_steps = total_steps
+        self.min_lr = min_lr
+        self._warmup = self._total = 0
+
+    def _claims(self, run: Run) -> list[str]:
+        return rate_claims(range(len(run.state.optimizers)), ("step", "epoch", "validation"))
+
+    @on(Events.STARTED, phase=Phase.PLAN)
+    def plan(self, engine: Engine) -> None:
+        state = engine.state
+        total = self.total_steps or state.total_steps
+        if total is None and state.epoch_length == 0:
+            return  # the loop has the better message for empty data
+        if total is None:
+            raise ValueError(
+                "WarmupCosine cannot know the run's length, since the data has none. "
+                "Pass max_steps to run(), or total_steps to WarmupCosine."
+            )
+        groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
+        peak = max(float(group.setdefault("initial_lr", float(group["lr"]))) for group in groups)
+        if self.min_lr > peak:
+            raise ValueError(f"min_lr ({self.min_lr}) is above the optimizer's rate ({peak}). Lower it.")
+        tenth = min(max(total // 10, 1), _LONGEST_WARMUP)
+        self._total, self._warmup = total, tenth if self.warmup_steps is None else self.warmup_steps
+
+    @on(Events.STEP_STARTED, phase=Phase.PLAN)
+    def set_rates(self, engine: Engine) -> None:
+        step = engine.state.next_step
+        for optimizer in engine.state.optimizers:
+            for group in optimizer.param_groups:
+                set_rate(group, self._rate(step, float(group.setdefault("initial_lr", group["lr"]))))
+
+    @on(Events.GRADIENTS_READY, phase=Phase.PLAN)
+    def check_length(self, engine: Engine) -> None:
+        window = engine.state.window
+        if window.batches > window.size and self.total_steps is None:
+            raise ValueError(
+                "The step function does not update on every batch, so WarmupCosine cannot know the run's "
+                "length in steps. Pass total_steps."
+            )
+
+    def _rate(self, step: int, peak: float) -> float:
+        if step <= self._warmup:
+            return peak * step / self._warmup
+        floor = min(self.min_lr, peak)
+        progress = min((step - self._warmup) / max(self._total - self._warmup, 1), 1.0)
+        return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2

@@ -1,0 +1,1 @@
+"""What the handlers for many ranks share."""

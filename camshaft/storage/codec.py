@@ -1,0 +1,109 @@
+"""State as JSON, with its tensors kept aside. Decoding builds only the types listed here."""
+
+import base64
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from camshaft.storage.errors import CheckpointError, Damaged
+
+MAX_DEPTH = 32
+
+_SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+
+def encode(value: Any, put: Callable[[Tensor, str], Any], path: str = "", depth: int = 0) -> Any:
+    """`put(tensor, path)` stores a tensor and returns a JSON reference to it."""
+    if depth > MAX_DEPTH:
+        raise CheckpointError(f"{path[:200]} is nested over {MAX_DEPTH} deep, or holds itself. Flatten it.")
+
+    def inner(item: Any, key: object) -> Any:
+        return encode(item, put, f"{path}/{key}" if path else str(key), depth + 1)
+
+    if isinstance(value, Tensor):
+        return {"tensor": put(value, path)}
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
+        data = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        return {"numpy": [value.dtype.str, shape, put(data, path)]}
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if type(value) is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if isinstance(value, list):
+        return [inner(item, index) for index, item in enumerate(value)]
+    for tag, kind in _SEQUENCES.items():
+        if isinstance(value, kind):
+            return {tag: [inner(item, index) for index, item in enumerate(value)]}
+    if isinstance(value, Mapping):
+        tag = next((tag for tag, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
+        return {tag: [[inner(key, "key"), inner(item, key)] for key, item in value.items()]}
+    if isinstance(value, deque):
+        return {"deque": [value.maxlen, inner(list(value), "items")]}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, complex):
+        return {"complex": [repr(value.real), repr(value.imag)]}
+    for tag, kind in (("dtype", torch.dtype), ("device", torch.device), ("path", PurePath)):
+        if isinstance(value, kind):
+            return {tag: str(value)}
+    raise CheckpointError(
+        f"{path} is a {type(value).__name__}, which cannot be saved without pickle. A state_dict may hold tensors, "
+        "arrays, numbers, text and bytes, in lists, tuples, sets and dicts."
+    )
+
+
+def decode(node: Any, get: Callable[[Any], Any], depth: int = 0) -> Any:
+    """`get(reference)` returns a tensor, or something whose `read()` gives one."""
+    try:
+        return _decode(node, get, depth)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, CheckpointError):
+            raise
+        raise Damaged(f"Its state cannot be decoded: {error!r}") from error
+
+
+def _decode(node: Any, get: Callable[[Any], Any], depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise Damaged(f"Its state is nested over {MAX_DEPTH} deep.")
+
+    def inner(item: Any) -> Any:
+        return _decode(item, get, depth + 1)
+
+    if isinstance(node, list):
+        return [inner(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((tag, body),) = node.items()
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag]([inner(item) for item in body])
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag]({inner(key): inner(item) for key, item in body})
+    decoders: dict[str, Callable[[], Any]] = {
+        "tensor": lambda: get(body),
+        "numpy": lambda: _array(body[0], body[1], get(body[2])),
+        "float": lambda: float(body),
+        "deque": lambda: deque(inner(body[1]), body[0]),
+        "bytes": lambda: base64.b64decode(body),
+        "complex": lambda: complex(float(body[0]), float(body[1])),
+        "dtype": lambda: _DTYPES[body],
+        "device": lambda: torch.device(body),
+        "path": lambda: Path(body),
+    }
+    return decoders[tag]()
+
+
+def _array(dtype: str, shape: list[int] | None, data: Any) -> Any:
+    raw = (data if isinstance(data, Tensor) else data.read()).numpy().tobytes()
+    if not np.dtype(dtype).itemsize:  # an empty string
+        return np.zeros(shape or (), dtype)[()]
+    values = np.frombuffer(raw, np.dtype(dtype)).copy()
+    return values[0] if shape is None else values.reshape(shape)

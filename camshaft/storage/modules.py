@@ -1,0 +1,62 @@
+"""A module's weights, to and from a checkpoint."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from camshaft.core.trainee import plain_key, unwrapped
+from camshaft.storage.errors import CheckpointError
+from camshaft.storage.reading import Stored, materialize
+from camshaft.storage.snapshot import identity
+
+_NAMES_SHOWN = 8
+
+
+class LoadReport(NamedTuple):
+    """The model's keys that were not in the file, the file's that the model lacks, and other shapes."""
+
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: list[str]
+
+    def __str__(self) -> str:
+        parts = [
+            f"{label}: {', '.join(keys[:_NAMES_SHOWN])}"
+            + (f" and {more} more" if (more := len(keys) - _NAMES_SHOWN) > 0 else "")
+            for label, keys in zip(("missing", "unexpected", "of another shape"), self, strict=True)
+            if keys
+        ]
+        return "; ".join(parts) or "all keys matched"
+
+
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    """Under the keys of the bare module, whatever wraps it."""
+    return {plain_key(key): value for key, value in unwrapped(module).state_dict(keep_vars=True).items()}
+
+
+def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, source: str) -> LoadReport:
+    module = unwrapped(module)
+    own = module.state_dict(keep_vars=True)
+    keys = {plain_key(key): key for key in own}
+    stored = {plain_key(key): value for key, value in stored.items()}
+    sized = {k: own[key] for k, key in keys.items() if isinstance(own[key], Tensor) and not is_lazy(own[key])}
+    mismatched = [
+        k for k, tensor in sized.items() if k in stored and tuple(getattr(stored[k], "shape", ())) != tensor.shape
+    ]
+    # A bare file has a tied weight under one of its names only.
+    present = {identity(tensor) for k, tensor in sized.items() if k in stored}
+    missing = [k for k in keys if k not in stored and not (k in sized and identity(sized[k]) in present)]
+    report = LoadReport(missing, [key for key in stored if key not in keys], mismatched)
+    if strict and any(report):
+        raise CheckpointError(f"The model does not match {source} ({report}). Build the model as it was when saved.")
+    values: Any = OrderedDict()
+    values._metadata = getattr(own, "_metadata", None)  # or BatchNorm takes the state for an old version's
+    for plain, value in stored.items():
+        if plain in keys and plain not in mismatched:
+            key = keys[plain]
+            values[key] = value.like(own[key], copy=False) if isinstance(value, Stored) else materialize(value)
+    module.load_state_dict(values, strict=False)
+    return report

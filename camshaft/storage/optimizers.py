@@ -1,0 +1,121 @@
+"""An optimizer's state, by parameter name, to and from a checkpoint."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from camshaft.core.notices import warn
+from camshaft.storage.reading import Stored, materialize
+
+#: These choose a kernel for the present hardware, and are no part of the training.
+_KERNEL_OPTIONS = ("fused", "foreach", "capturable")
+_NOT_OPTIONS = ("params", "param_names")
+
+Options = list[dict[str, Any]]
+
+
+def options_of(optimizer: Optimizer) -> Options:
+    """Each group's options as the user chose them, so with the rate from before any schedule."""
+    groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
+    ignored = (*_NOT_OPTIONS, *_KERNEL_OPTIONS, "initial_lr")
+    return [
+        {
+            key: value.tolist() if isinstance(value, Tensor) else value
+            for key, value in group.items()
+            if key not in ignored
+        }
+        for group in groups
+    ]
+
+
+def optimizer_state(optimizer: Optimizer, names: Mapping[Tensor, str], chosen: Options) -> dict[str, Any]:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state = optimizer.state_dict()
+    return {
+        "type": type(optimizer).__name__,
+        "chosen": chosen,
+        "groups": [
+            {**group, "params": [names[parameters[i]] for i in group["params"]]} for group in state["param_groups"]
+        ],
+        "state": {names[parameters[index]]: values for index, values in state["state"].items()},
+        "dtypes": {names[parameter]: parameter.dtype for parameter in parameters},
+        "rest": {key: value for key, value in state.items() if key not in ("state", "param_groups")},
+    }
+
+
+def load_optimizer(
+    optimizer: Optimizer,
+    saved: dict[str, Any],
+    names: Mapping[Tensor, str],
+    chosen: Options,
+    left_out: Collection[str],
+) -> Options:
+    """Returns the choice of options that is in force now."""
+    if saved["type"] != type(optimizer).__name__:
+        raise ValueError(f"it was a {saved['type']}, and is now a {type(optimizer).__name__}")
+    own = [sorted(names[parameter] for parameter in group["params"]) for group in optimizer.param_groups]
+    if own != [sorted(group["params"]) for group in saved["groups"]]:
+        differing = {name for group in own for name in group} ^ {
+            n for group in saved["groups"] for n in group["params"]
+        }
+        raise ValueError(
+            f"its groups hold other parameters than they did ({', '.join(sorted(differing)[:8]) or 'regrouped'})"
+        )
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    index_of = {parameter: index for index, parameter in enumerate(parameters)}
+    state = {
+        index: {key: _state_value(value, parameter) for key, value in saved["state"][names[parameter]].items()}
+        for parameter, index in index_of.items()
+        if names[parameter] in saved["state"]
+    }
+    groups, in_force = materialize(saved["groups"]), materialize(saved["chosen"])
+    for index, (group, live) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
+        group["params"] = [index_of[parameter] for parameter in live["params"]]
+        group.update({key: live[key] for key in (*_KERNEL_OPTIONS, "param_names") if key in live})
+        if isinstance(live.get("lr"), Tensor):
+            group["lr"] = torch.as_tensor(group["lr"]).to(live["lr"])
+        if index < min(len(chosen), len(in_force)):
+            _reconcile(group, chosen[index], in_force[index], left_out)
+    optimizer.load_state_dict({**materialize(saved["rest"]), "state": state, "param_groups": groups})
+    for parameter, index in index_of.items():
+        if saved["dtypes"][names[parameter]] == parameter.dtype:
+            _undo_casts(optimizer.state.get(parameter, {}), state.get(index, {}))
+    return list(in_force)
+
+
+def _state_value(value: Any, parameter: Tensor) -> Any:
+    if not isinstance(value, Stored) or value.shape != tuple(parameter.shape) or not parameter.ndim:
+        return materialize(value)
+    tensor = value.like(parameter)
+    if isinstance(tensor, DTensor) or tensor.is_sparse or parameter.is_contiguous():
+        return tensor
+    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)  # fused kernels assume the same strides
+
+
+def _undo_casts(live: dict[str, Any], saved: dict[str, Any]) -> None:
+    """torch casts loaded state to its parameter's dtype, which changes what an optimizer kept in another."""
+    for key, value in saved.items():
+        if isinstance(value, Tensor) and key != "step" and live[key].dtype != value.dtype:
+            live[key] = value.to(live[key].device)
+
+
+def _reconcile(
+    group: dict[str, Any], chosen: dict[str, Any], before: dict[str, Any], left_out: Collection[str]
+) -> None:
+    """Where the program now chooses another value, it wins only if the user says so."""
+    for option in [option for option in chosen if option in before and chosen[option] != before[option]]:
+        if option not in left_out:
+            warn(
+                f"The optimizer's {option} is {chosen[option]} in the program, but the checkpoint's, from "
+                f"{before[option]}, is used. To change it, pass Checkpoint(..., leave_out=[{option!r}])."
+            )
+            continue
+        before[option] = chosen[option]
+        for key in ("lr", "initial_lr") if option == "lr" else (option,):
+            if key in group:
+                old = group[key]
+                group[key] = old.new_tensor(chosen[option]) if isinstance(old, Tensor) else chosen[option]

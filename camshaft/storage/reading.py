@@ -1,0 +1,136 @@
+"""Reading a checkpoint, each rank only the parts of each tensor that it needs."""
+
+import json
+import math
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from camshaft.distributed import shards
+from camshaft.storage import codec
+from camshaft.storage.errors import Damaged
+from camshaft.storage.manifest import FILE_NAME, Manifest
+
+
+class Stored:
+    """A tensor that is still on disk, whole or in pieces."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._pieces: list[tuple[Any, dict[str, Any]]] = []
+
+    def add_piece(self, file: Any, note: dict[str, Any]) -> None:
+        self._pieces.append((file, note))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        file, note = self._pieces[0]
+        own = file.get_slice(self._name).get_shape()
+        return tuple(note.get("shape", own[:-1] if note.get("complex") else own))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._mapped(*self._pieces[0]).dtype
+
+    def read(self, box: shards.Box | None = None, *, copy: bool = True) -> Tensor:
+        """Without `copy`, the result may be a view of the mapped file."""
+        if box is None and "offset" not in self._pieces[0][1]:
+            tensor = self._mapped(*self._pieces[0])
+            sparse = self._pieces[0][1].get("sparse")
+            return tensor.to_sparse(sparse) if sparse else tensor.clone() if copy else tensor
+        box = box or [(0, size) for size in self.shape]
+        result, filled = torch.empty([stop - start for start, stop in box], dtype=self.dtype, device="cpu"), 0
+        for file, note in self._pieces:
+            piece = self._mapped(file, note)
+            offset = note.get("offset", [0] * piece.ndim)
+            spans = [
+                (max(start, at), min(stop, at + size))
+                for (start, stop), at, size in zip(box, offset, piece.shape, strict=True)
+            ]
+            if all(low < high for low, high in spans):
+                source = tuple(slice(low - at, high - at) for (low, high), at in zip(spans, offset, strict=True))
+                place = tuple(slice(low - at, high - at) for (low, high), (at, _) in zip(spans, box, strict=True))
+                result[place] = piece[source]
+                filled += math.prod(high - low for low, high in spans)
+        if filled != result.numel():
+            raise Damaged(f"The pieces of {self._name} do not add up to it.")
+        return result
+
+    def _mapped(self, file: Any, note: dict[str, Any]) -> Tensor:
+        tensor: Tensor = file.get_tensor(self._name)
+        return torch.view_as_complex(tensor) if note.get("complex") else tensor
+
+    def like(self, template: Any, *, copy: bool = True) -> Tensor:
+        """Sharded as `template` is, or whole if that is no distributed tensor of this shape."""
+        if isinstance(template, DTensor) and tuple(template.shape) == self.shape:
+            return shards.like(self.read(shards.local_box(template)), template)
+        return self.read(copy=copy)
+
+
+class Reader:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self._parts: dict[str, tuple[Any, dict[str, Stored]]] = {}
+
+    def has(self, part: str) -> bool:
+        return any(name.split(".")[0] == part for name in self.manifest.files)
+
+    def tree(self, part: str, rank: int = 0) -> Any:
+        """The part's state, with `Stored` in place of tensors. `rank` chooses among the parts `local`."""
+
+        def get(reference: list[str]) -> Stored:
+            return self._open(reference[0], rank)[1][reference[1]]
+
+        return codec.decode(self._open(part, rank)[0], get)
+
+    def _open(self, part: str, rank: int) -> tuple[Any, dict[str, Stored]]:
+        key = f"{part}.{rank}" if part == "local" else part
+        if key in self._parts:
+            return self._parts[key]
+        tree = None
+        tensors: dict[str, Stored] = {}
+        for name in self.manifest.files:
+            match = FILE_NAME.fullmatch(name)
+            if match is None or match[1] != part or (part == "local" and int(match[2] or 0) != rank):
+                continue
+            try:
+                file = safe_open(self.folder / name, "pt")
+                header = json.loads(file.metadata()["camshaft"])
+                tree = header.get("tree", tree)
+                for each in file.keys():  # noqa: SIM118
+                    tensors.setdefault(each, Stored(each)).add_piece(file, header["notes"].get(each, {}))
+            except (
+                SafetensorError,
+                KeyError,
+                TypeError,
+                ValueError,
+                AttributeError,
+                RecursionError,
+            ) as error:
+                raise Damaged(f"{self.folder / name} cannot be read: {error!r}") from error
+        if tree is None:
+            raise Damaged(f"{self.folder} lacks its part {part!r}.")
+        self._parts[key] = tree, tensors
+        return self._parts[key]
+
+
+def materialize(tree: Any, template: Any = None) -> Any:
+    """Read every tensor, sharded and placed like the one at the same place in `template`."""
+    if isinstance(tree, Stored):
+        tensor = tree.like(template)
+        return tensor.to(template.device) if isinstance(template, Tensor) else tensor
+    if isinstance(tree, dict):
+        for key, item in tree.items():
+            tree[key] = materialize(item, template.get(key) if isinstance(template, Mapping) else None)
+        return tree
+    if isinstance(tree, list | deque) or type(tree) is tuple:
+        fits = isinstance(template, list | tuple | deque) and len(template) == len(tree)
+        items = [materialize(item, template[index] if fits else None) for index, item in enumerate(tree)]
+        return deque(items, tree.maxlen) if isinstance(tree, deque) else type(tree)(items)
+    return tree

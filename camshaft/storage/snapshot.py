@@ -1,0 +1,112 @@
+"""A copy of the state on the host, which can be written while training goes on."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from camshaft.distributed import shards
+from camshaft.storage import codec
+
+#: By part and name. They are used again by the next snapshot, since new pages cost more than the copy.
+Buffers = dict[tuple[str, str], Tensor]
+
+
+class Snapshot:
+    """This rank's share of a checkpoint.
+
+    The first rank keeps what all ranks share, each keeps its own part `local`, and each piece of a
+    sharded tensor is kept by one of the ranks that hold it. Tied tensors are kept once.
+    """
+
+    def __init__(self, rank: int, buffers: Buffers) -> None:
+        self.rank = rank
+        self.tensors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        #: The parameters and buffers to check before writing, and whether infinity is allowed in each.
+        self.weights: list[tuple[str, Tensor, bool]] = []
+        self._buffers, self._spare = buffers, dict(buffers)
+        buffers.clear()
+        self._trees: dict[str, Any] = {}
+        self._notes: dict[str, dict[str, Any]] = defaultdict(dict)
+        self._names: set[tuple[str, str]] = set()
+        self._seen: dict[Any, tuple[Tensor, list[str]]] = {}
+        self._sharded: set[str] = set()
+        self._devices: set[torch.device] = set()
+
+    def add(self, part: str, tree: Any) -> None:
+        self._trees[part] = codec.encode(tree, lambda tensor, path: self._put(part, tensor, path))
+
+    def finish(self) -> None:
+        for device in self._devices:
+            torch.cuda.synchronize(device)
+        self._seen.clear()
+        self._spare.clear()
+
+    def files(self) -> dict[str, tuple[dict[str, Tensor], dict[str, str]]]:
+        """By file name: the tensors and the metadata."""
+        files = {}
+        for part, tree in self._trees.items():
+            has_tree = part == "local" or self.rank == 0
+            if has_tree or self.tensors[part]:
+                split = part == "local" or part in self._sharded
+                name = f"{part}.rank_{self.rank:05d}.safetensors" if split else f"{part}.safetensors"
+                header = {"notes": self._notes[part], **({"tree": tree} if has_tree else {})}
+                files[name] = self.tensors[part], {"format": "pt", "camshaft": json.dumps(header)}
+        return files
+
+    def _put(self, part: str, tensor: Tensor, path: str) -> list[str]:
+        if isinstance(tensor, DTensor) and part == "local":
+            part = "state"
+        key = identity(tensor), part == "local"
+        if key in self._seen:
+            return self._seen[key][1]
+        name = path
+        while (part, name) in self._names or name == "__metadata__":
+            name += "'"
+        self._names.add((part, name))
+        self._seen[key] = tensor, [part, name]  # the tensor too, or its address could be used again
+        if isinstance(tensor, DTensor):
+            self._sharded.add(part)
+            if shards.is_first_copy(tensor, self.rank):
+                box = shards.local_box(tensor)
+                piece = shards.local(tensor).reshape([stop - start for start, stop in box])
+                self._keep(part, name, piece, shape=list(tensor.shape), offset=[start for start, _ in box])
+        elif part == "local" or self.rank == 0:
+            self._keep(part, name, tensor)
+        return [part, name]
+
+    def _keep(self, part: str, name: str, tensor: Tensor, **note: Any) -> None:
+        tensor = tensor.detach()
+        if tensor.is_sparse:
+            tensor, note["sparse"] = tensor.to_dense(), tensor.sparse_dim()
+        if tensor.dtype == torch.complex128:  # safetensors has no such type
+            tensor, note["complex"] = torch.view_as_real(tensor.resolve_conj()), True
+        buffer = self._spare.pop((part, name), None)
+        if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
+            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+        buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+        if tensor.is_cuda:
+            self._devices.add(tensor.device)
+        self.tensors[part][name] = self._buffers[part, name] = buffer
+        if note:
+            self._notes[part][name] = note
+
+
+def identity(tensor: Tensor) -> Any:
+    """Equal for two names of one tensor, and different for two views into one storage."""
+    if isinstance(tensor, DTensor) or tensor.is_sparse or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def first_non_finite(snapshot: Snapshot) -> str | None:
+    for name, tensor, may_be_infinite in snapshot.weights:
+        values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        if values.is_floating_point() and values.numel() and values.itemsize > 1:
+            extremes = torch.stack(torch.aminmax(values))  # NaN shows in both, and nothing large is allocated
+            if extremes.isnan().any() or (extremes.isinf().any() and not may_be_infinite):
+                return name
+    return None
