@@ -1,0 +1,1 @@
+"""AutoTrainer. It only composes public handlers."""

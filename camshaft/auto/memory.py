@@ -1,0 +1,136 @@
+"""How much memory training will take, worked out without allocating it."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from camshaft.core.loss import Loss
+from camshaft.core.step import TrainStep
+from camshaft.data import randomness
+from camshaft.data.batches import map_tensors, tensors_in
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes for one whole replica."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    #: The weights of the largest part that sharding gathers at once.
+    largest_unit: int = 0
+    #: Where the estimate had to guess.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+    def sharded(self, ranks: int, *, offload: bool = False) -> float:
+        resident = 0 if offload else (self.weights + self.gradients + self.optimizer) / ranks
+        # One unit computes, with its whole gradients, while the next is gathered.
+        return resident + 3 * self.largest_unit + self.activations
+
+
+def estimate(
+    step: TrainStep, batch: Any, *, units: list[nn.Module], autocast: torch.dtype | None, gradients_persist: bool
+) -> Memory:
+    """`gradients_persist` says that they are there during the forward pass too, as with accumulation or DDP."""
+    model, notes = step.model, []
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    gradients = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    try:
+        state = sum(_state_bytes(optimizer) for optimizer in step.optimizers)
+    except Exception as error:
+        state = 2 * gradients
+        notes.append(f"The optimizer could not be tried ({type(error).__name__}), so it is counted like Adam.")
+    try:
+        with randomness.preserved():
+            peak = _traced_peak(step, batch, autocast, gradients_persist)
+        activations = peak if gradients_persist else max(peak - gradients, 0)
+    except Exception as error:
+        activations = _rough_activations(model, batch, autocast)
+        notes.append(f"The model could not be traced ({type(error).__name__}), so its activations are a rough guess.")
+    in_units = {parameter for unit in units for parameter in unit.parameters()}
+    rest = sum(parameter.nbytes for parameter in model.parameters() if parameter not in in_units)
+    largest = max([rest, *(sum(parameter.nbytes for parameter in unit.parameters()) for unit in units)])
+    return Memory(weights, gradients, state, activations, largest, tuple(notes))
+
+
+def _state_bytes(optimizer: Optimizer) -> int:
+    """Step a small twin, and see how much state each byte of a parameter gets."""
+    total = 0.0
+    for group in optimizer.param_groups:
+        probe = nn.Parameter(torch.ones(64, 64, device="cpu"))
+        probe.grad = torch.ones_like(probe)
+        twin = type(optimizer).__new__(type(optimizer))
+        options = {key: value for key, value in group.items() if key not in ("params", "param_names", "capturable")}
+        Optimizer.__init__(twin, [{**options, "params": [probe]}], {**optimizer.defaults, "capturable": False})
+        twin.step()
+        ratio = sum(tensor.nbytes for tensor in tensors_in(twin.state[probe]) if tensor.ndim) / probe.nbytes
+        total += ratio * sum(parameter.nbytes for parameter in group["params"] if parameter.requires_grad)
+    return round(total)
+
+
+class _PeakBytes(TorchDispatchMode):
+    def __init__(self, existing: list[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.peak = self._live = 0
+        self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for storage in (tensor.untyped_storage() for tensor in tensors_in(result)):
+            if storage not in self._known:
+                self._known.add(storage)
+                self._live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self._live)
+        return result
+
+    def _free(self, size: int) -> None:
+        self._live -= size
+
+
+def _traced_peak(step: TrainStep, batch: Any, autocast: torch.dtype | None, gradients_persist: bool) -> int:
+    """Run a pass on tensors that have shapes and no data. It is a copy's, since modules may cache things."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def hollow(tensor: Tensor) -> Tensor:
+        with mode:
+            empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            if isinstance(tensor, nn.Parameter):
+                empty = nn.Parameter(empty, tensor.requires_grad)
+                empty.grad = torch.empty_like(empty) if gradients_persist and tensor.requires_grad else None
+            return empty
+
+    modules = [module for module in (step.model, step.loss_fn) if isinstance(module, nn.Module)]
+    stand_ins = {
+        id(tensor): hollow(tensor) for module in modules for tensor in (*module.parameters(), *module.buffers())
+    }
+    existing = list(stand_ins.values())
+    model, *loss = copy.deepcopy(modules, stand_ins)
+    batch = map_tensors(batch, hollow)
+    with mode, _PeakBytes(existing + [t.grad for t in existing if t.grad is not None]) as tracker:
+        with torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False):
+            prediction, target = step.forward(model, batch)
+            result = (loss[0] if loss else step.loss_fn)(prediction, target)
+        (result.value if isinstance(result, Loss) else result).backward()
+    return tracker.peak
+
+
+def _rough_activations(model: nn.Module, batch: Any, autocast: torch.dtype | None) -> int:
+    """Each matrix keeps about its input and its output for each token."""
+    first = tensors_in(batch)[0]
+    rows = len(first) if first.is_floating_point() else first.numel()
+    width = sum(sum(parameter.shape[:2]) for parameter in model.parameters() if parameter.ndim > 1)
+    return int(2 * rows * width * (autocast or torch.float32).itemsize)

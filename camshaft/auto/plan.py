@@ -1,0 +1,124 @@
+"""From the hardware, the model's needs and a preset to a set-up. Nothing here looks at the machine."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from camshaft.auto.hardware import GIB, Hardware, TrainerStrategy
+from camshaft.auto.memory import Memory
+from camshaft.core.options import check_choice
+
+#: The share of a device's memory that each preset plans to fill.
+PRESETS = {"balanced": 0.80, "speed": 0.92, "memory_efficient": 0.80, "conservative": 0.65}
+
+_VERDICTS = {True: "fits", False: "is too much"}
+_SINGLE = (TrainerStrategy.SINGLE_CPU, TrainerStrategy.SINGLE_GPU)
+
+
+@dataclass(frozen=True)
+class Plan:
+    strategy: TrainerStrategy
+    cpu_offload: bool
+    #: "bf16", "fp16", or None for full precision.
+    precision: str | None
+    guard_non_finite: bool
+    #: The estimate for each process, and whether that is within the preset's share.
+    memory_bytes: float
+    fits: bool
+    reasons: tuple[str, ...]
+
+    def __str__(self) -> str:
+        choice = [self.strategy.name, self.precision or "full precision", *["CPU offload"] * self.cpu_offload]
+        return "\n  - ".join([", ".join(choice), *self.reasons])
+
+
+class _Option(NamedTuple):
+    strategy: TrainerStrategy
+    offload: bool
+    needs: float
+    label: str
+
+
+def choose_precision(hardware: Hardware, preset: str, use_amp: bool) -> tuple[str | None, str]:
+    if not use_amp:
+        return None, "use_amp is off."
+    if hardware.kind == "cpu":
+        return None, "A CPU keeps full precision."
+    if hardware.bf16:
+        return "bf16", "The device has bf16."
+    if preset == "conservative":
+        return None, "The device lacks bf16, and this preset avoids fp16."
+    return "fp16", "The device lacks bf16, so it uses fp16 with loss scaling."
+
+
+def make_plan(
+    hardware: Hardware,
+    memory: Memory,
+    preset: str = "balanced",
+    *,
+    use_amp: bool = True,
+    forced: TrainerStrategy | None = None,
+) -> Plan:
+    check_choice("preset", preset, PRESETS)
+    budget = hardware.memory * PRESETS[preset]
+    options = _allowed(_options(hardware, memory), hardware, preset, forced)
+    chosen = next((option for option in options if option.needs <= budget), options[-1])
+    precision, why = choose_precision(hardware, preset, use_amp)
+    parts = ", ".join(
+        f"{name} {_size(getattr(memory, name))}" for name in ("weights", "gradients", "optimizer", "activations")
+    )
+    reasons = [
+        f"{hardware.processes} launched on {hardware.kind}, with {_size(hardware.memory)} each, "
+        f"of which {preset!r} fills {_size(budget)}.",
+        f"A replica needs about {_size(memory.total)}: {parts}.",
+        *memory.notes,
+        *([f"{forced.name} was asked for."] if forced else []),
+        *(
+            f"{option.label}: {_size(option.needs)} a process, which {_VERDICTS[option.needs <= budget]}."
+            for option in options[: options.index(chosen) + 1]
+        ),
+        why,
+    ]
+    if preset == "memory_efficient" and hardware.processes == 1:
+        reasons.append("One process has nobody to shard with, so nothing is sharded or offloaded.")
+    if hardware.visible_gpus > hardware.local_processes:
+        idle = hardware.visible_gpus - hardware.local_processes
+        reasons.append(f"{idle} GPUs are idle. To use them: torchrun --nproc-per-node {hardware.visible_gpus} SCRIPT")
+    guard = preset == "conservative"
+    return Plan(chosen.strategy, chosen.offload, precision, guard, chosen.needs, chosen.needs <= budget, tuple(reasons))
+
+
+def _options(hardware: Hardware, memory: Memory) -> list[_Option]:
+    """From the least communication to the most."""
+    single = TrainerStrategy.SINGLE_CPU if hardware.kind == "cpu" else TrainerStrategy.SINGLE_GPU
+    ranks, full = hardware.processes, TrainerStrategy.MULTI_GPU_FSDP_FULL
+    if ranks == 1:
+        return [_Option(single, False, memory.total, "One device")]
+    node = hardware.local_processes
+    return [
+        _Option(TrainerStrategy.MULTI_GPU_DDP, False, memory.total, "Whole replicas"),
+        _Option(TrainerStrategy.MULTI_GPU_FSDP_HYBRID, False, memory.sharded(node), "Sharding within a node"),
+        _Option(full, False, memory.sharded(ranks), "Sharding over all ranks"),
+        _Option(full, True, memory.sharded(ranks, offload=True), "Sharding with CPU offload"),
+    ]
+
+
+def _allowed(options: list[_Option], hardware: Hardware, preset: str, forced: TrainerStrategy | None) -> list[_Option]:
+    if forced is not None:
+        possible = dict.fromkeys(option.strategy.name for option in options)
+        options = [option for option in options if option.strategy == forced]
+        if not options:
+            remedy = "Use python and a matching device" if forced in _SINGLE else "Launch several with torchrun"
+            raise ValueError(
+                f"{forced.name} cannot run as {hardware.processes} processes on {hardware.kind}. "
+                f"{remedy}, or choose one of: {', '.join(possible)}."
+            )
+    elif not 1 < hardware.local_processes < hardware.processes:  # then hybrid is one of the other two
+        options = [option for option in options if option.strategy != TrainerStrategy.MULTI_GPU_FSDP_HYBRID]
+    if preset == "memory_efficient":
+        return options[-1:]
+    # On a CPU, offloading frees nothing.
+    return [option for option in options if not (option.offload and (preset == "speed" or hardware.kind == "cpu"))]
+
+
+def _size(size: float) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / 2**20:.1f} MiB"

@@ -1,0 +1,224 @@
+"""One call that picks the set-up."""
+
+import inspect
+import os
+import shlex
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+import camshaft.handlers as handlers
+from camshaft.auto.defaults import build_optimizer, forward_for, sample_batch
+from camshaft.auto.hardware import DeviceConfig, TrainerStrategy, detect
+from camshaft.auto.memory import estimate
+from camshaft.auto.plan import PRESETS, choose_precision, make_plan
+from camshaft.core.engine import Engine
+from camshaft.core.every import Every
+from camshaft.core.handler import Handler
+from camshaft.core.notices import notify, warn
+from camshaft.core.options import check_choice, check_integer, check_positive
+from camshaft.core.scoring import Forward
+from camshaft.core.state import State
+from camshaft.core.step import TrainStep
+from camshaft.distributed.launch import launch
+from camshaft.parallel.units import shard_units
+from camshaft.sinks import ConsoleSink, MLflowSink
+
+_MOOT = {
+    "fsdp_backward_prefetch": "FSDP2 always prefetches before a unit's backward pass; see Shard(prefetch=...)",
+    "fsdp_limit_all_gathers": "FSDP2 bounds its memory with no rate limiter",
+    "fsdp_use_orig_params": "FSDP2 always keeps the original parameters",
+}
+_GUARDED_SKIPS = 10
+
+
+class AutoTrainer(Engine):
+    """An ordinary engine, with the handlers that suit the hardware and the model attached.
+
+    By default a batch is `(input_ids, labels)`, with the labels already shifted, and the loss is
+    the cross-entropy over tokens. `plan` holds the choice and its reasons, and `handlers` what
+    was attached. `when` schedules validation and checkpoints.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | list[Optimizer] | type[Optimizer],
+        dataloader: Iterable[Any],
+        device: str | torch.device | DeviceConfig = "auto",
+        context_length: int = 1024,
+        grad_accum_steps: int = 1,
+        use_amp: bool = True,
+        loss: Any = nn.CrossEntropyLoss,
+        callbacks: Iterable[Handler] | None = None,
+        scheduler: Any = None,
+        grad_clip_norm: float | None = None,
+        warmup_steps: int | None = None,
+        total_steps: int | None = None,
+        min_lr: float = 0.0,
+        learning_rate: float = 3e-4,
+        weight_decay: float = 0.0,
+        use_warmup_cosine: bool = True,
+        preset: str = "balanced",
+        force_strategy: TrainerStrategy | str | None = None,
+        verbose: bool = True,
+        ddp_find_unused_parameters: bool = False,
+        ddp_broadcast_buffers: bool = True,
+        ddp_bucket_cap_mb: float = 25,
+        fsdp_min_num_params: int = 100_000_000,
+        fsdp_transformer_layer_cls: Any = None,
+        fsdp_backward_prefetch: str | None = "BACKWARD_PRE",
+        fsdp_limit_all_gathers: bool = True,
+        fsdp_use_orig_params: bool = True,
+        *,
+        valid_data: Any = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        experiment: str | None = None,
+        when: Every = Every(epochs=1),
+        forward: Forward | None = None,
+    ) -> None:
+        given = _Arguments(dict(locals()))
+        check_choice("preset", preset, PRESETS)
+        for option in ("context_length", "grad_accum_steps", "fsdp_min_num_params"):
+            check_integer(option, given[option])
+        check_integer("total_steps", total_steps, optional=True)
+        check_positive("learning_rate", learning_rate)
+        check_positive("weight_decay", weight_decay, zero=True)
+        for option, reason in _MOOT.items():
+            given.unused(reason, option)
+        forced = _forced_strategy(force_strategy, device)
+        chosen_device, hardware = detect(device)
+
+        loss_fn = loss() if isinstance(loss, type) else loss
+        if isinstance(optimizer, Optimizer | list | tuple):
+            given.unused("the optimizer is built already", "learning_rate", "weight_decay")
+        else:
+            modules = [module for module in (model, loss_fn) if isinstance(module, nn.Module)]
+            optimizer = build_optimizer(optimizer, modules, learning_rate, weight_decay)
+        step = TrainStep(model, optimizer, loss_fn, forward=forward or forward_for(loss_fn))
+        super().__init__(step)
+
+        layers = handlers.Shard(fsdp_transformer_layer_cls).layers
+        batch, source = sample_batch(dataloader, context_length, stretch=given.changed("context_length"))
+        precision, _ = choose_precision(hardware, preset, use_amp)
+        memory = estimate(
+            step,
+            batch,
+            units=shard_units(model, layers, fsdp_min_num_params),
+            autocast=torch.bfloat16 if precision else None,
+            gradients_persist=grad_accum_steps > 1 or hardware.processes > 1,
+        )
+        memory = replace(memory, notes=(source, *memory.notes))
+        self.plan = make_plan(hardware, memory, preset, use_amp=use_amp, forced=forced)
+        self.dataloader = dataloader
+        self._total_steps = total_steps
+        self.handlers: list[Handler] = [
+            handlers.ToDevice(chosen_device),
+            *self._for_the_update(given),
+            *self._for_the_ranks(given),
+            *self._for_the_rate(given),
+            *self._for_watching(given),
+            *(callbacks or ()),
+        ]
+        self.attach(*self.handlers)
+        if verbose and launch().rank == 0:
+            script = shlex.join(sys.argv) if sys.argv[0].endswith(".py") else "your_script.py"
+            notify(str(self.plan).replace("SCRIPT", script))
+        if not self.plan.fits:
+            warn(
+                f"Training may not fit: it needs about {self.plan.memory_bytes / 2**30:.1f} GiB a process. "
+                "Use smaller batches with grad_accum_steps, or more processes."
+            )
+
+    def train(self, epochs: int | None = None, max_steps: int | None = None) -> State:
+        """Train until the first limit. With none, that is `total_steps`, or else one epoch."""
+        check_integer("epochs", epochs, optional=True)
+        if epochs is None and max_steps is None:
+            max_steps = self._total_steps
+        return self.run(self.dataloader, max_epochs=epochs, max_steps=max_steps)
+
+    def _for_the_update(self, given: "_Arguments") -> Iterable[Handler]:
+        if given["grad_accum_steps"] > 1:
+            yield handlers.Accumulate(given["grad_accum_steps"])
+        if given["grad_clip_norm"] is not None:
+            yield handlers.ClipGradients(given["grad_clip_norm"])
+        if self.plan.precision is not None:
+            yield handlers.MixedPrecision(self.plan.precision)
+        if self.plan.guard_non_finite:
+            yield handlers.GuardNonFinite(_GUARDED_SKIPS)
+
+    def _for_the_ranks(self, given: "_Arguments") -> Iterable[Handler]:
+        strategy = self.plan.strategy
+        reason = f"the strategy is {strategy.name}"
+        if strategy == TrainerStrategy.MULTI_GPU_DDP:
+            yield handlers.GradientSync(
+                find_unused_parameters=given["ddp_find_unused_parameters"],
+                broadcast_buffers=given["ddp_broadcast_buffers"],
+                bucket_cap_mb=given["ddp_bucket_cap_mb"],
+            )
+        else:
+            given.unused(reason, "ddp_find_unused_parameters", "ddp_broadcast_buffers", "ddp_bucket_cap_mb")
+        if strategy in (TrainerStrategy.MULTI_GPU_FSDP_FULL, TrainerStrategy.MULTI_GPU_FSDP_HYBRID):
+            hybrid = strategy == TrainerStrategy.MULTI_GPU_FSDP_HYBRID
+            layers, min_params = given["fsdp_transformer_layer_cls"], given["fsdp_min_num_params"]
+            yield handlers.Shard(layers, min_params, hybrid, self.plan.cpu_offload)
+        else:
+            given.unused(reason, "fsdp_min_num_params", "fsdp_transformer_layer_cls")
+
+    def _for_the_rate(self, given: "_Arguments") -> Iterable[Handler]:
+        scheduler = given["scheduler"]
+        if scheduler is None and given["use_warmup_cosine"]:
+            yield handlers.WarmupCosine(given["warmup_steps"], given["total_steps"], given["min_lr"])
+            return
+        given.unused(
+            "use_warmup_cosine is off" if scheduler is None else "a scheduler is given", "warmup_steps", "min_lr"
+        )
+        if scheduler is not None:
+            if not hasattr(scheduler, "optimizer") and callable(scheduler):  # for an optimizer that was built here
+                scheduler = scheduler(self.state.optimizers[0])
+            yield handlers.Schedule(
+                scheduler, metric="valid/loss" if isinstance(scheduler, ReduceLROnPlateau) else None
+            )
+
+    def _for_watching(self, given: "_Arguments") -> Iterable[Handler]:
+        validated, when = given["valid_data"] is not None, given["when"]
+        if validated:
+            yield handlers.Validate(given["valid_data"], when)
+        if given["checkpoint_dir"] is not None:
+            best: dict[str, Any] = {"keep_best": 1, "score": "valid/loss"} if validated else {}
+            yield handlers.Checkpoint(given["checkpoint_dir"], when, keep_last=2, **best)
+            yield handlers.GracefulStop()
+        elif not validated:
+            given.unused("there is neither valid_data nor checkpoint_dir", "when")
+        console = [ConsoleSink()] if given["verbose"] else []
+        mlflow = [] if given["experiment"] is None else [MLflowSink(given["experiment"])]
+        if console or mlflow:  # under its own name, so that the user can attach another
+            yield handlers.EventBus(*console, *mlflow, name="AutoTrainerBus")
+
+
+auto_trainer = AutoTrainer
+
+
+class _Arguments(dict[str, Any]):
+    def changed(self, option: str) -> bool:
+        return bool(self[option] != inspect.signature(AutoTrainer).parameters[option].default)
+
+    def unused(self, reason: str, *options: str) -> None:
+        for option in filter(self.changed, options):
+            warn(f"{option}={self[option]!r} has no effect: {reason}.")
+
+
+def _forced_strategy(argument: TrainerStrategy | str | None, device: Any) -> TrainerStrategy | None:
+    names = {str(each).lower() for each in (argument, getattr(device, "strategy", None)) if each is not None}
+    if len(names) > 1:
+        raise ValueError(f"force_strategy and the DeviceConfig's strategy differ ({sorted(names)}). Give only one.")
+    for name in names:
+        check_choice("The strategy", name, map(str, TrainerStrategy))
+        return TrainerStrategy(name)
+    return None

@@ -1,0 +1,113 @@
+"""Trying on the user's own engine that a resumed run ends on the same bits."""
+
+import contextlib
+import io
+import tempfile
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from camshaft.checks.trial import Build, PromiseReport, built, difference
+from camshaft.core.engine import Engine
+from camshaft.core.events import Events
+from camshaft.core.every import Every
+from camshaft.core.options import check_integer
+from camshaft.core.trainee import modules_of
+from camshaft.data import randomness
+from camshaft.data.batches import fingerprint
+from camshaft.handlers import Checkpoint
+from camshaft.storage.modules import weights_of
+
+
+def check_resume(build: Build, *, steps: int = 4) -> PromiseReport:
+    """Does a run of `steps` steps end on the same bits if it is stopped after any of them, and rebuilt?
+
+    `build()` returns a new `(engine, data)`. Checkpoints go to a temporary folder.
+    """
+    check_integer("steps", steps, minimum=2)
+    promise = "An interrupted run equals an uninterrupted one"
+    with randomness.preserved(), tempfile.TemporaryDirectory() as folder:
+        straight = _Attempt(build, f"{folder}/straight", steps)
+        largest, first = straight.compare(_Attempt(build, f"{folder}/again", steps))
+        if first is not None:
+            cause = (
+                "Even two uninterrupted runs differ. Look for a generator with no seed, or a non-deterministic kernel."
+            )
+            return PromiseReport(promise, largest, first, cause)
+        for stop in range(1, steps):
+            stopped = _Attempt(build, f"{folder}/{stop}", steps, stop)
+            resumed = _Attempt(build, f"{folder}/{stop}", steps)
+            largest, first = straight.compare(resumed)
+            if first is not None:
+                return PromiseReport(
+                    promise,
+                    largest,
+                    first,
+                    f"After a stop at step {stop}: " + _resume_cause(straight, stopped, resumed),
+                )
+    return PromiseReport(promise, 0.0)
+
+
+class _Attempt:
+    def __init__(self, build: Build, folder: str, steps: int, stop: int | None = None) -> None:
+        self.run, data = built(build)
+        engine, state = self.run.engine, self.run.state
+        self.batches: dict[int, int | None] = {}
+        self.rates: dict[int, Any] = {}
+        self.at_start: dict[str, Any] = {}
+        Checkpoint(folder, Every(steps=steps), keep_last=1).attach(engine)
+        engine.add_event_handler(Events.STARTED, lambda: self.at_start.update(self.attributes()))
+        engine.add_event_handler(
+            Events.ITERATION_STARTED, lambda: self.batches.update({state.iteration: fingerprint(state.batch)})
+        )
+        engine.add_event_handler(
+            Events.OPTIMIZER_STEPPED, lambda: self.rates.update({state.step: state.metrics.get("train/lr")})
+        )
+        if stop is not None:
+            engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=stop), lambda: self.run.request_stop())
+        with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("always")
+            if isinstance(engine, Engine):
+                engine.run(data, max_steps=steps)
+            else:
+                engine.run(data, max_iters=steps * state.window.size)
+        self.warnings = [str(each.message) for each in caught if "uninterrupted" in str(each.message)]
+
+    def compare(self, other: "_Attempt") -> tuple[float, str | None]:
+        theirs = weights_of(other.run.state.model)
+        differences = {
+            name: difference(value.detach().cpu(), theirs[name].detach().cpu())
+            for name, value in weights_of(self.run.state.model).items()
+            if isinstance(value, Tensor)
+        }
+        return max(differences.values(), default=0.0), next((name for name, size in differences.items() if size), None)
+
+    def attributes(self) -> dict[str, Any]:
+        """Numbers, tensors and generators kept on modules and on the user's handlers."""
+        owners: dict[str, Any] = {
+            h.name: h for h in self.run.wiring.handlers if not type(h).__module__.startswith("camshaft.")
+        }
+        for label, root in zip(("model", "loss_fn"), modules_of(self.run.state), strict=False):
+            owners |= dict(root.named_modules(prefix=label))
+        found = {}
+        for label, owner in owners.items():
+            for name, value in {**vars(owner), **(owner._buffers if isinstance(owner, nn.Module) else {})}.items():
+                value = value.get_state() if isinstance(value, torch.Generator) else value
+                if isinstance(value, Tensor | int | float):
+                    found[f"{label}.{name}"] = fingerprint(value) if isinstance(value, Tensor) else repr(value)
+        return found
+
+
+def _resume_cause(straight: _Attempt, stopped: _Attempt, resumed: _Attempt) -> str:
+    if any(straight.batches.get(iteration, mark) != mark for iteration, mark in resumed.batches.items()):
+        return "the data gives other batches. Use camshaft.Loader, or give the data a state_dict. " + " ".join(
+            resumed.warnings
+        )
+    if any(straight.rates.get(step, rate) != rate for step, rate in resumed.rates.items()):
+        return "the learning rate differs, so a scheduler's state is not saved. Attach it with Schedule(scheduler)."
+    lost = [name for name, value in stopped.attributes().items() if resumed.at_start.get(name) != value]
+    where = f" ({', '.join(lost[:5])})" if lost else ", perhaps in a closure or a global"
+    remedy = "Make it a buffer, give its handler a state_dict, or use Checkpoint(extra=...)."
+    return f"there is state that nothing saves{where}. {remedy}"

@@ -1,0 +1,106 @@
+"""Trying on the user's own engine that splitting a batch changes nothing."""
+
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from camshaft.checks.trial import Build, PromiseReport, built, difference
+from camshaft.core.engine import Engine
+from camshaft.core.events import Events, Phase
+from camshaft.core.ignite_internals import listen
+from camshaft.core.options import check_integer
+from camshaft.core.run import Run
+from camshaft.core.step import TrainStep
+from camshaft.core.trainee import named_parameters
+from camshaft.data import randomness
+from camshaft.data.batches import batch_size, fingerprint, map_tensors, tensors_in
+
+#: Relative to a tensor's largest gradient: what rounding can explain in each precision.
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+def check_split(build: Build, *, steps: int = 3) -> PromiseReport:
+    """Does a batch give the same gradients when it is cut into two unequal parts and accumulated?
+
+    `build()` returns a new `(engine, data)`. The difference is relative to each tensor's largest gradient.
+    """
+    check_integer("steps", steps)
+    with randomness.preserved():
+        run, data = built(build)
+        if not isinstance(run.step, TrainStep):
+            raise ValueError("Only a TrainStep can accumulate, so check_split needs one.")
+        batches = [batch for batch in islice(data, steps) if (batch_size(batch) or 0) > 1]
+        if not batches:
+            raise ValueError("check_split needs batches of at least two samples, with the samples first.")
+        whole = _Gradients(run, batches, 1)
+        split = _Gradients(built(build)[0], [part for batch in batches for part in _cut(batch)], 2)
+    differences: dict[str, float] = {}
+    for expected, found in zip(whole.steps, split.steps, strict=True):
+        floor = max((float(gradient.abs().max()) for gradient in expected.values()), default=0) * 1e-2 + 1e-300
+        for name, gradient in expected.items():
+            relative = difference(gradient, found.get(name, gradient * 0)) / max(float(gradient.abs().max()), floor)
+            differences[name] = max(differences.get(name, 0.0), relative)
+    first = next((name for name, size in differences.items() if not size <= whole.tolerance), None)
+    cause = None if first is None else _split_cause(run, whole, split)
+    return PromiseReport(
+        "Splitting a batch does not change the update", max(differences.values(), default=0), first, cause
+    )
+
+
+def _cut(batch: Any) -> list[Any]:
+    size = batch_size(batch) or 0
+    spans = slice(max(size // 3, 1)), slice(max(size // 3, 1), None)
+    return [map_tensors(batch, lambda t, span=span: t[span] if t.ndim and len(t) == size else t) for span in spans]  # type: ignore[misc]
+
+
+class _Gradients:
+    """Runs windows of `size` batches, and keeps the gradients in place of making the updates."""
+
+    def __init__(self, run: Run, batches: list[Any], size: int) -> None:
+        self.steps: list[dict[str, Tensor]] = []
+        self.predictions: list[Tensor] = []
+        self.random, self.tolerance = False, 0.0
+        self._generators: Any = None
+        run.state.window.size = size
+        listen(run.engine, Events.FORWARD_STARTED, self._before, Phase.FINISH)
+        listen(run.engine, Events.FORWARD_COMPLETED, self._after, Phase.FINISH)
+        listen(run.engine, Events.GRADIENTS_READY, self._keep, Phase.GUARD)
+        run.engine.run(batches, max_epochs=1)
+
+    def _before(self, engine: Engine) -> None:
+        self._generators = fingerprint(randomness.capture(engine.state.device))
+
+    def _after(self, engine: Engine) -> None:
+        state = engine.state
+        self.random |= self._generators != fingerprint(randomness.capture(state.device))
+        self.predictions += [tensor.detach().cpu() for tensor in tensors_in(state.prediction)[:1]]
+        dtypes = [parameter.dtype for parameter in state.model.parameters()]
+        dtypes += [torch.get_autocast_dtype(state.device.type)] * torch.is_autocast_enabled(state.device.type)
+        self.tolerance = max(_TOLERANCES.get(dtype, _TOLERANCES[torch.float32]) for dtype in dtypes)
+
+    def _keep(self, engine: Engine) -> None:
+        state = engine.state
+        named = named_parameters(state.model, state.loss_fn).items()
+        self.steps.append(
+            {name: p.grad.to_dense().to("cpu", copy=True) for name, p in named if p.grad is not None and p.numel()}
+        )
+        state.window.skip("it is only a check")  # both sides then keep the same weights
+
+
+def _split_cause(run: Run, whole: _Gradients, split: _Gradients) -> str:
+    for name, module in run.state.model.named_modules():
+        if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
+            return f"BatchNorm ({name}) takes its statistics from each part. Use GroupNorm or LayerNorm, or freeze it."
+    if whole.random:
+        return "The model draws random numbers, as dropout does, and each part gets others. Check again without them."
+    if whole.predictions and whole.predictions[0].ndim and len(split.predictions) == 2 * len(whole.predictions):
+        first, joined = whole.predictions[0], torch.cat(split.predictions[:2])
+        if first.shape == joined.shape and difference(first, joined) > whole.tolerance * float(first.abs().max()):
+            return "A sample's prediction depends on the other samples in its batch."
+    return (
+        "A wrong count: the loss is not a mean over the number of targets that camshaft takes it for. "
+        "Return Loss(mean, count=...). A loss that compares samples with each other cannot be split at all."
+    )

@@ -1,0 +1,72 @@
+"""What the checks of the promises share."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from ignite.engine import Engine as IgniteEngine
+from torch import Tensor
+
+from camshaft.core.handler import Handler
+from camshaft.core.ignite_internals import remove_listeners
+from camshaft.core.notices import printable
+from camshaft.core.prepare import prepare
+from camshaft.core.run import Run
+from camshaft.data import randomness
+from camshaft.distributed.launch import launch
+from camshaft.handlers import Checkpoint, EventBus, Profile
+
+Build = Callable[[], tuple[IgniteEngine, Iterable[Any]]]
+
+
+@dataclass(frozen=True)
+class PromiseReport:
+    promise: str
+    largest_difference: float
+    #: The first tensor that differs, in the model's own order, and the likely cause. None if all is well.
+    first_tensor: str | None = None
+    cause: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.first_tensor is None
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.promise}: {'holds' if self.ok else 'FAILS'}",
+            f"largest difference: {self.largest_difference:.3g}",
+        ]
+        return printable(
+            "\n  ".join(lines if self.ok else [*lines, f"first in: {self.first_tensor}", f"likely cause: {self.cause}"])
+        )
+
+
+def built(build: Build, *without: type[Handler]) -> tuple[Run, Any]:
+    """A fresh engine from a fixed seed, with nothing left on it that writes to the user's files or servers."""
+    if launch().world_size > 1:
+        raise RuntimeError("The checks run in one process. Start them with python, not torchrun.")
+    randomness.seed_host(0)
+    torch.manual_seed(0)
+    made = build()
+    if not isinstance(made, tuple) or len(made) != 2 or not isinstance(made[0], IgniteEngine):
+        raise TypeError("build() must make a new model and engine each time, and return (engine, data).")
+    run = prepare(made[0])
+    if run.id or not run.state.optimizers:
+        raise ValueError("build() must return a new engine that trains: one with a TrainStep, or an adopted one.")
+    for handler in [
+        each for each in run.wiring.handlers if isinstance(each, (Checkpoint, EventBus, Profile, *without))
+    ]:
+        remove_listeners(run.engine, handler)
+        run.wiring.handlers.remove(handler)
+        run.wiring.claims = {claim: name for claim, name in run.wiring.claims.items() if name != handler.name}
+    return run, made[1]
+
+
+def difference(one: Tensor, other: Tensor) -> float:
+    if not one.numel():
+        return 0.0
+    wide = torch.complex128 if one.is_complex() else torch.float64
+    gaps = (one.to(wide) - other.to(wide)).abs().nan_to_num(math.inf, math.inf)
+    return float(gaps.masked_fill((one == other) | (one.isnan() & other.isnan()), 0).max())

@@ -1,0 +1,165 @@
+"""Train a character-level transformer. Run it again and it resumes; it runs under torchrun too."""
+
+import argparse
+import math
+import os
+import shlex
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.nn.functional as F
+from text_files import printable, read_text
+from torch import Tensor, nn
+
+from camshaft import CheckpointError, Engine, Every, Handler, Loader, TrainStep
+from camshaft.handlers import (
+    Checkpoint,
+    ClipGradients,
+    EventBus,
+    GracefulStop,
+    GradientSync,
+    Seed,
+    Throughput,
+    ToDevice,
+    Validate,
+    WarmupCosine,
+)
+from camshaft.sinks import ConsoleSink, JsonlSink, MLflowSink
+
+LAYERS, HEADS, WIDTH, CONTEXT, BATCH = 4, 4, 128, 64, 12
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(WIDTH, bias=False)
+        self.queries_keys_values = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
+        self.attention_out = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.mlp_norm = nn.LayerNorm(WIDTH, bias=False)
+        self.mlp_in = nn.Linear(WIDTH, 4 * WIDTH, bias=False)
+        self.mlp_out = nn.Linear(4 * WIDTH, WIDTH, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.queries_keys_values(self.attention_norm(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(*heads, is_causal=True)
+        x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x))))
+
+
+class Transformer(nn.Module):
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.characters = nn.Embedding(vocabulary, WIDTH)
+        self.positions = nn.Embedding(CONTEXT, WIDTH)
+        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
+        self.norm = nn.LayerNorm(WIDTH, bias=False)
+        self.head = nn.Linear(WIDTH, vocabulary, bias=False)
+        self.head.weight = self.characters.weight
+        for name, parameter in self.named_parameters():
+            if parameter.ndim == 2:  # what adds to the residual stream starts smaller, so that the sum does not grow
+                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * LAYERS) if "_out" in name else 0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.characters(tokens) + self.positions.weight[: tokens.shape[1]]
+        return self.head(self.norm(self.blocks(x)))
+
+
+class Windows:
+    """Runs of CONTEXT characters that begin every `stride`, each with the characters that follow them."""
+
+    def __init__(self, tokens: Tensor, stride: int) -> None:
+        self.tokens = tokens
+        # Windows that do not overlap go on to the very end, so that every character is scored once.
+        self.starts = range(0, len(tokens) - (1 if stride == CONTEXT else CONTEXT), stride)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        run = self.tokens[self.starts[index] :][: CONTEXT + 1]
+        padding = (0, CONTEXT + 1 - len(run))
+        return F.pad(run[:-1], padding), F.pad(run[1:], padding, value=-100)
+
+
+def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.99))
+
+
+def make_handlers(held_out: Tensor, steps: int, out: Path) -> list[Handler]:
+    return [
+        ToDevice("auto"),
+        Seed(0),
+        GradientSync(),
+        ClipGradients(1.0),
+        WarmupCosine(warmup_steps=min(100, max(steps // 10, 1)), min_lr=1e-4),
+        Validate(Loader(Windows(held_out, stride=CONTEXT), 64), when=Every(steps=250)),
+        Checkpoint(out, when=Every(steps=250), keep_last=1, keep_best=1, score="valid/loss"),
+        GracefulStop(),
+        Throughput(),
+        EventBus(ConsoleSink(), JsonlSink(out / "metrics.jsonl"), MLflowSink("language-model", run_name=out.name)),
+    ]
+
+
+@torch.no_grad()
+def sample(model: nn.Module, prompt: Tensor, length: int = 300) -> list[int]:
+    tokens = prompt.to(next(model.parameters()).device)
+    for _ in range(length):
+        logits = model(tokens[None, -CONTEXT:])[0, -1]
+        tokens = torch.cat([tokens, torch.multinomial((logits / 0.8).softmax(0), 1)])
+    return tokens[len(prompt) :].tolist()
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="a text file; by default, Python's own reference manual")
+    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--out", type=Path, default=Path("runs/language-model"))
+    args = parser.parse_args(argv)
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+
+    text = read_text(args.text) if args.text else "\n".join(topics.values())
+    if len(text) < 2 * CONTEXT:
+        sys.exit(f"The text has {len(text)} characters, and training needs at least {2 * CONTEXT}.")
+    alphabet = sorted(set(text))
+    numbers = {character: number for number, character in enumerate(alphabet)}
+    tokens = torch.tensor([numbers[character] for character in text])
+    training, held_out = tokens.tensor_split([len(tokens) * 9 // 10])
+
+    torch.manual_seed(0)
+    model = Transformer(len(alphabet))
+    engine = Engine(TrainStep(model, make_optimizer(model), token_loss))
+    engine.attach(*make_handlers(held_out, args.steps, args.out))
+    # The ranks share the batch, so any number that divides it trains the same model.
+    ranks = int(os.environ.get("WORLD_SIZE", os.environ.get("SLURM_STEP_NUM_TASKS", 1)))
+    loader = Loader(Windows(training, stride=1), math.ceil(BATCH / ranks), shuffle=True)
+    try:
+        state = engine.run(loader, max_steps=args.steps)
+    except CheckpointError as error:
+        sys.exit(f"{error}\nFor a new run, choose another --out.")
+
+    if state.layout.rank == 0:
+        print(f"\nvalid/loss {state.metrics['valid/loss']:.4f} after {state.step} steps. A sample:\n")
+        print(printable("".join(alphabet[token] for token in sample(model, held_out[:CONTEXT]))))
+        mlflow = Path(sys.executable).with_name("mlflow")
+        store = ' --backend-store-uri "$MLFLOW_TRACKING_URI"' if os.environ.get("MLFLOW_TRACKING_URI") else ""
+        if os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http"):
+            print("\nThe run is on the MLflow server that MLFLOW_TRACKING_URI names.")
+        else:
+            print(
+                f"\nTo see the run: {shlex.quote(os.path.relpath(mlflow)) if mlflow.exists() else 'mlflow'} ui{store}"
+            )
+
+
+if __name__ == "__main__":
+    main()
