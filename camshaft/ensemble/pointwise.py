@@ -60,7 +60,8 @@ def point_weights(
         factor = torch.as_tensor(given, dtype=dtype, device=target.device)
         check_broadcast(option, factor, target)
         product = factor if product is None else product * factor
-    return None if product is None else product.expand(target.shape)
+    # Contiguous, since torch sums a broadcast view with less accuracy.
+    return None if product is None else product.expand(target.shape).contiguous()
 
 
 def fixed_weights(weights: Tensor | None, mask: Tensor | None) -> Tensor | None:

@@ -125,8 +125,4 @@ def latitude_weights(latitudes: Tensor | ArrayLike) -> Tensor:
         raise ValueError("latitudes must be one value for each row of the grid, in degrees from -90 to 90.")
     area = torch.deg2rad(degrees.cpu().double()).cos()
     keep = isinstance(latitudes, Tensor) and latitudes.is_floating_point()
-    return (
-        (area / area.mean())
-        .unsqueeze(-1)
-        .to(degrees.device, degrees.dtype if keep else torch.get_default_dtype())
-    )
+    return (area / area.mean()).unsqueeze(-1).to(degrees.device, degrees.dtype if keep else torch.get_default_dtype())

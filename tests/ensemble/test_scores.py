@@ -95,6 +95,12 @@ def test_accurate_near_280_kelvin(dtype):
     torch.testing.assert_close(actual.double(), slopes, rtol=1e-2, atol=1e-7)
 
 
+def test_many_float32_weights_sum_accurately():
+    ensemble, target = torch.ones(400, 1, 33, 49), torch.zeros(400, 33, 49)
+    weights = latitude_weights(torch.linspace(50, 58, 33))
+    assert crps(ensemble, target, alpha=0, weights=weights).item() == pytest.approx(1, abs=5e-7)
+
+
 @pytest.mark.parametrize("members", [4, 64, 256])
 def test_memory_is_linear_in_the_members(members):
     ensemble, target = forecast(members, (2, 50))
