@@ -73,9 +73,7 @@ class Ledger:
                 "Use torch's functions, do it in the collate function, or call .detach().cpu().numpy().",
             )
         else:
-            self._fault(
-                f"{operation}() works only on the CPU, but its tensor is on the device.", "Call .cpu() first."
-            )
+            self._fault(f"{operation}() works only on the CPU, but its tensor is on the device.", "Call .cpu() first.")
 
     def cpu_generator(self, operation: str) -> None:
         self._fault(

@@ -78,9 +78,7 @@ class _Calls(TorchFunctionMode):
                 ledger.needs_host(name)
                 args = (args[0].detach(), *args[1:])
             return first if name == "pin_memory" else func(*args, **kwargs)
-        if name in rules.HOST_LENGTHS and any(
-            x.ndim and ledger.on_device(x) for x in tensors_among(args[1:2])
-        ):
+        if name in rules.HOST_LENGTHS and any(x.ndim and ledger.on_device(x) for x in tensors_among(args[1:2])):
             ledger.needs_host(name)
 
         wanted = self._take_device(name, first, kwargs)
@@ -118,11 +116,7 @@ class _Calls(TorchFunctionMode):
         if name in ("cpu", "cuda"):
             return self._copy_to(source, source, name == "cuda")
         if name == "type" and goal is None:
-            return (
-                source.type().replace("torch.", "torch.cuda.")
-                if self.ledger.on_device(source)
-                else source.type()
-            )
+            return source.type().replace("torch.", "torch.cuda.") if self.ledger.on_device(source) else source.type()
         if name == "type" and isinstance(goal, str | type):
             legacy = goal if isinstance(goal, str) else f"{goal.__module__}.{goal.__name__}"
             return self._copy_to(source, source.type(legacy.replace(".cuda", "")), ".cuda" in legacy)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 _ATOMS = (str, bytes, int, float, complex, type(None), type, types.ModuleType)
-_PLAIN_HOLDERS = (types.SimpleNamespace, functools.partial)
+_HOLDERS = (nn.Module, types.SimpleNamespace, functools.partial)
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
@@ -73,7 +73,8 @@ def _children(value: Any) -> Iterator[tuple[str, Any, bool]]:
 def _is_open(value: Any) -> bool:
     """Loggers, threads and the like lead to the whole process, and hold no tensor of the model's."""
     package = type(value).__module__.partition(".")[0]
-    foreign = package in sys.stdlib_module_names and not isinstance(value, _PLAIN_HOLDERS)
+    # A class that `exec` defined claims to be from builtins.
+    foreign = package in sys.stdlib_module_names and package != "builtins" and not isinstance(value, _HOLDERS)
     return not foreign and not isinstance(value, (Tensor, np.ndarray, *_ATOMS))
 
 
