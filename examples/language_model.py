@@ -95,9 +95,9 @@ def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.99))
 
 
-def make_handlers(held_out: Tensor, steps: int, out: Path) -> list[Handler]:
+def make_handlers(held_out: Tensor, steps: int, out: Path, device: str = "auto") -> list[Handler]:
     return [
-        ToDevice("auto"),
+        ToDevice(device),
         Seed(0),
         GradientSync(),
         ClipGradients(1.0),

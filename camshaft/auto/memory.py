@@ -1,8 +1,10 @@
 """How much memory training will take, worked out without allocating it."""
 
 import copy
+import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +56,7 @@ def estimate(
         state = 2 * gradients
         notes.append(f"The optimizer could not be tried ({type(error).__name__}), so it is counted like Adam.")
     try:
-        with randomness.preserved():
+        with randomness.preserved(), _quietly():
             peak = _traced_peak(step, batch, autocast, gradients_persist)
         activations = peak if gradients_persist else max(peak - gradients, 0)
     except Exception as error:
@@ -64,6 +66,17 @@ def estimate(
     rest = sum(parameter.nbytes for parameter in model.parameters() if parameter not in in_units)
     largest = max([rest, *(sum(parameter.nbytes for parameter in unit.parameters()) for unit in units)])
     return Memory(weights, gradients, state, activations, largest, tuple(notes))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """torch logs a whole traceback for a failed trace, where the plan's one line says enough."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def _state_bytes(optimizer: Optimizer) -> int:

@@ -82,7 +82,9 @@ def move(
                 moved(leaf, result)
             return result
         if isinstance(leaf, PackedSequence):
-            return leaf._replace(data=visit(leaf.data)).to(device)  # type: ignore[arg-type]
+            # Its batch sizes must stay on the host.
+            names = ("data", "sorted_indices", "unsorted_indices")
+            return leaf._replace(**{name: visit(getattr(leaf, name)) for name in names})
         if _moves_itself(leaf):
             result = leaf.to(device)
             return leaf if result is None else result

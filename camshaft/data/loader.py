@@ -1,6 +1,7 @@
 """A data loader whose every batch follows from the seed, the epoch and the position."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,7 +55,7 @@ class Loader:
         self.seed = seed
         self.drop_last = drop_last
         self._epoch = 0
-        self._orders = _Orders()
+        self._orders = _Orders(batch_size)
         self._batches = _Batches(dataset, dataloader_options.pop("collate_fn", None) or default_collate, seed)
         self._workers: DataLoader[Any] = DataLoader(
             self._batches,  # type: ignore[arg-type]
@@ -64,6 +65,8 @@ class Loader:
             generator=torch.Generator(),  # or starting the workers would draw from the global one
             **dataloader_options,
         )
+        # Held outside any cycle: collected with one, persistent workers miss their last message and take 5 s to end.
+        weakref.finalize(self, _unchanged, self._workers)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order, counting from 0. Each pass moves on by itself."""
@@ -91,9 +94,7 @@ class Loader:
         self._epoch += 1
         # RandomState's stream is frozen, so a checkpoint means the same order under any numpy.
         indices = np.random.RandomState([self.seed, epoch]).permutation(total) if self.shuffle else np.arange(total)
-        self._orders.pending = lambda: (
-            (epoch, first, indices[first : first + self.batch_size].tolist()) for first in self._starts(start)
-        )
+        self._orders.epoch, self._orders.indices, self._orders.starts = epoch, indices, self._starts(start)
         return iter(self._workers)
 
 
@@ -121,10 +122,16 @@ class Dealer:
 class _Orders:
     """The sampler. Persistent workers keep this one object, so each pass refills it."""
 
-    pending: Callable[[], Iterator[Order]]
+    epoch: int
+    indices: Any
+    starts: range
+
+    def __init__(self, batch_size: int) -> None:
+        self._size = batch_size
 
     def __iter__(self) -> Iterator[Order]:
-        return self.pending()
+        epoch, indices = self.epoch, self.indices
+        return ((epoch, first, indices[first : first + self._size].tolist()) for first in self.starts)
 
 
 class _Batches:

@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar, cast
@@ -88,8 +89,9 @@ def _first_slurm_host() -> str:
 
 
 def _leave() -> None:
-    _made.clear()
-    if joined():
+    # After an uncaught exception, a peer may be in a collective that this would wait for.
+    if joined() and not hasattr(sys, "last_value"):
+        _made.clear()
         dist.destroy_process_group()
 
 

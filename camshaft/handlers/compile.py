@@ -1,8 +1,11 @@
 """torch.compile."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from camshaft.core.engine import Engine
 from camshaft.core.events import Events, Phase
@@ -33,4 +36,23 @@ class Compile(Handler):
         if self._compiled is not engine.state.model:
             self._compiled = engine.state.model
             for module in callable_parts(engine.state.model):
-                module.compile(**self.options)
+                _compile(module, self.options)
+
+
+def _compile(model: nn.Module, options: dict[str, Any]) -> None:
+    """Dynamo never starts in torch's own code, so `compile()` alone would leave a Sequential as it is."""
+    if _is_torchs(model):
+        model._compiled_call_impl = _through_our_frame(model._call_impl, options)
+    else:
+        model.compile(**options)
+    for module in model.modules():
+        if isinstance(module, FSDPModule) and _is_torchs(module):  # it must start anew after FSDP's hooks
+            module.forward = _through_our_frame(module.forward, options)
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    return type(module).forward.__module__.startswith("torch.nn.")
+
+
+def _through_our_frame(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    return torch.compile(lambda *args, **kwargs: function(*args, **kwargs), **options)

@@ -123,9 +123,7 @@ class MLflowSink(Sink):
                 return None
             if find_spec("psutil") is None:
                 self._system_metrics = False
-                notify(
-                    "MLflow gets no system metrics. Run `pip install psutil`, or set system_metrics=False."
-                )
+                notify("MLflow gets no system metrics. Run `pip install psutil`, or set system_metrics=False.")
                 return None
         return None if self._system_metrics is False else SystemMonitor()
 

@@ -60,9 +60,7 @@ class WandbSink(Sink):
     def _open(self, start: Message) -> None:
         # Capturing the console would fight the progress bar, and upload what it shows.
         options = {"settings": {"console": "off"}, **self._options}
-        self._run = self._wandb.init(
-            id=start.values["run_id"], resume="allow", reinit="create_new", **options
-        )
+        self._run = self._wandb.init(id=start.values["run_id"], resume="allow", reinit="create_new", **options)
         params = {**(start.values.get("params") or {}), **self._params}
         if rewound_from := start.values.get("rewound_from"):
             params["rewound_from"] = rewound_from

@@ -64,7 +64,8 @@ class Stored:
 
     def _mapped(self, file: Any, note: dict[str, Any]) -> Tensor:
         tensor: Tensor = file.get_tensor(self._name)
-        return torch.view_as_complex(tensor) if note.get("complex") else tensor
+        # A copy, since complex128 needs an alignment that the file does not have.
+        return torch.view_as_complex(tensor.clone()) if note.get("complex") else tensor
 
     def like(self, template: Any, *, copy: bool = True) -> Tensor:
         """Sharded as `template` is, or whole if that is no distributed tensor of this shape."""

@@ -16,8 +16,7 @@ def started(run_id, step=0, **values):
 
 def steps(first, last, offset=0.0):
     return [
-        Message("training_step", step, {"epoch": 1, "train/loss": 1 / step + offset})
-        for step in range(first, last + 1)
+        Message("training_step", step, {"epoch": 1, "train/loss": 1 / step + offset}) for step in range(first, last + 1)
     ]
 
 

@@ -117,9 +117,7 @@ def test_a_killed_sender_is_replaced(uri, client, capsys):
 
 def test_with_no_network_it_gives_up_and_sync_sends_the_rest(dead_server, uri, client, monkeypatch, capsys):
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "sesame42")
-    sink = MLflowSink(
-        "e", f"http://me:hunter2@{dead_server}", params={"x": "sesame42"}, spool_dir="it's a $X"
-    )
+    sink = MLflowSink("e", f"http://me:hunter2@{dead_server}", params={"x": "sesame42"}, spool_dir="it's a $X")
     feed(sink, started("a"), *steps(1, 5))
     sender = sender_of(os.getpid())
     assert "hunter2" not in str(sender.cmdline())

@@ -1,0 +1,142 @@
+import copy
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from camshaft import AutoTrainer, DeviceConfig, Engine, Every, TrainerStrategy, auto_trainer
+from camshaft.cli import main
+from camshaft.handlers import EventBus
+from camshaft.sinks import JsonlSink
+from tests.support import Stream, assert_same, batched, plain_training, token_loss, token_model, token_samples
+
+SAMPLES = token_samples(12)
+DATA = batched(SAMPLES, 2)
+
+
+def quiet(model=None, optimizer=torch.optim.AdamW, data=DATA, **options):
+    return AutoTrainer(model or token_model(), optimizer, data, **{"device": "cpu", "verbose": False, **options})
+
+
+class WithLogits(nn.Sequential):
+    def forward(self, x):
+        return SimpleNamespace(logits=super().forward(x))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: WithLogits(*model)])
+@pytest.mark.parametrize("loss", [{}, {"loss": nn.CrossEntropyLoss()}, {"loss": token_loss}])
+def test_it_equals_the_same_recipe_in_plain_torch(wrap, loss):
+    model, plain = token_model(), token_model()
+    options = {"grad_accum_steps": 2, "grad_clip_norm": 0.2, "weight_decay": 0.5, "learning_rate": 0.01}
+    trainer = quiet(wrap(model), use_warmup_cosine=False, **options, **loss)
+    assert isinstance(trainer, Engine) and trainer.train(epochs=2).step == 6
+    groups = [
+        {"params": [plain[0].weight, plain[3].weight]},
+        {"params": [plain[0].bias, plain[3].bias], "weight_decay": 0},
+    ]
+    plain_training(plain, torch.optim.AdamW(groups, 0.01, weight_decay=0.5), batched(SAMPLES, 4), clip=0.2, epochs=2)
+    assert_same(model, plain, 1e-12)
+    assert trainer.state.optimizers[0].defaults["fused"]
+
+
+def test_another_task_with_frozen_parts_and_a_scheduler():
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))
+    plain, data = copy.deepcopy(model), [(torch.randn(3, 2), torch.randn(3, 1))]
+    halving = lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)  # noqa: E731
+    trainer = quiet(model, torch.optim.SGD, data, loss=nn.MSELoss, scheduler=halving, learning_rate=0.2)
+    trainer.train(max_steps=2)
+    for rate in (0.2, 0.1):
+        plain_training(plain, torch.optim.SGD(plain.parameters(), rate), data, loss_fn=nn.MSELoss())
+    assert_same(model, plain, 1e-6)
+    assert len(trainer.state.optimizers[0].param_groups[0]["params"]) == 2
+
+
+def test_validation_checkpoints_mlflow_and_callbacks(capsys):
+    import mlflow
+
+    def train():
+        bus = EventBus(JsonlSink("log.jsonl"))
+        options = {"valid_data": DATA, "checkpoint_dir": "run", "experiment": "auto", "when": Every(steps=2)}
+        return auto_trainer(
+            token_model(), torch.optim.AdamW, DATA, "cpu:auto", total_steps=4, min_lr=1e-5, callbacks=[bus], **options
+        ).train()
+
+    state = train()
+    assert (state.step, state.metrics["train/lr"]) == (4, 1e-5) and Path("run/step_00000004").is_dir()
+    assert "SINGLE_CPU, full precision" in capsys.readouterr().err
+    assert "validation" in [json.loads(line)["topic"] for line in Path("log.jsonl").read_text().splitlines()]
+    client = mlflow.MlflowClient(f"sqlite:///{Path('mlflow.db').absolute()}")
+    (run,) = client.search_runs([client.get_experiment_by_name("auto").experiment_id])
+    assert run.data.metrics["valid/loss"] == state.metrics["valid/loss"]
+    assert (run.data.params["effective_batch"], run.data.params["WarmupCosine.min_lr"]) == ("2", "1e-05")
+
+
+def test_planning_disturbs_neither_the_data_nor_the_random_state():
+    generator = torch.Generator()
+    before = torch.get_rng_state(), generator.get_state()
+    quiet(data=DataLoader(SAMPLES, 2, shuffle=True, generator=generator))
+    assert torch.equal(before[0], torch.get_rng_state()) and torch.equal(before[1], generator.get_state())
+    assert quiet(data=iter(DATA), total_steps=9).train(epochs=1).step == 6
+
+
+def test_the_estimate_grows_with_the_context():
+    model, tokens = nn.Sequential(nn.Embedding(9, 9)), torch.zeros(2, 4, dtype=torch.long)
+    for data in ([(tokens, tokens)], Stream([])):
+        short, long = (quiet(model, data=data, context_length=length).plan.memory_bytes for length in (2000, 4000))
+        assert long / short == pytest.approx(2, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fsdp_backward_prefetch": "BACKWARD_POST"},
+        {"fsdp_limit_all_gathers": False},
+        {"fsdp_use_orig_params": False},
+        {"fsdp_min_num_params": 5},
+        {"ddp_bucket_cap_mb": 5},
+        {"warmup_steps": 3, "use_warmup_cosine": False},
+        {"when": Every(steps=3)},
+    ],
+)
+def test_no_option_is_ignored_in_silence(options):
+    with pytest.warns(UserWarning, match=f"{next(iter(options))}=.* has no effect: "):
+        quiet(**options)
+
+
+def test_a_built_optimizer_keeps_its_rate_and_too_little_memory_is_warned_of():
+    model = token_model()
+    with pytest.warns(UserWarning, match="learning_rate=0.1 has no effect"):
+        quiet(model, torch.optim.SGD(model.parameters()), learning_rate=0.1)
+    with pytest.warns(UserWarning, match="may not fit"):
+        quiet(device=DeviceConfig(cuda_available=False, gpu_memory_gb=1e-9))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "tpu"}, "auto, cpu.*cpu:auto"),
+        ({"device": "cuda:99"}, "not available"),
+        (
+            {"device": DeviceConfig(num_gpus=4, strategy=TrainerStrategy.MULTI_GPU_FSDP_FULL, cuda_available=True)},
+            "not available|torchrun",
+        ),
+        ({"preset": "fast"}, "balanced, speed, memory_efficient, conservative"),
+        ({"force_strategy": "ddp"}, "multi_gpu_ddp"),
+        ({"force_strategy": TrainerStrategy.MULTI_GPU_DDP}, "torchrun"),
+        ({"optimizer": "adam"}, "its class"),
+    ],
+)
+def test_errors_at_construction_list_the_choices(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        quiet(**options)
+
+
+def test_doctor(capsys):
+    assert main(["doctor"]) == 0
+    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert rows["torch"] == torch.__version__ and rows["gloo"] == "available" and "cores" in rows["cpu"]

@@ -1,0 +1,67 @@
+"""Long runs, and starting up."""
+
+import contextlib
+import io
+import itertools
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from camshaft import Events
+from tests.benchmarks.resident import megabytes
+from tests.benchmarks.small_step import engine_for, logging_bus, setup
+from tests.benchmarks.timing import Row, interleave, now
+from tests.distributed.harness import free_port
+from tests.sinks.server import Server
+
+
+def long_run(device, steps=10_000):
+    torch.set_num_threads(1)
+    real = Server(Path("server.db").absolute())
+    real.start()
+    with contextlib.ExitStack() as stack:
+        stack.callback(real.kill)
+        for server, address in (("up", real.uri), ("down", f"http://127.0.0.1:{free_port()}")):
+            model, optimizer, data = setup(device, 10 * steps)
+            engine, marks = engine_for(model, optimizer, logging_bus(tracking_uri=address)), []
+            engine.add_event_handler(
+                Events.ITERATION_COMPLETED(every=steps // 10),
+                lambda marks=marks: marks.append((now(device), megabytes())),
+            )
+            with contextlib.redirect_stderr(io.StringIO()):
+                engine.run(data)
+            blocks = [after[0] - before[0] for before, after in itertools.pairwise(marks)]
+            yield Row(
+                f"Server {server}: a step near {10 * steps:,} / near {steps:,}",
+                [statistics.median(blocks[-10:]) / statistics.median(blocks[5:15])],
+                "flat",
+            )
+            yield Row(
+                f"Server {server}: resident memory at {10 * steps:,} / at {steps:,}",
+                [marks[-1][1] / marks[9][1]],
+                "flat",
+            )
+
+
+def start_up(device):
+    code = "import torch, ignite.engine, time; t = time.perf_counter(); import camshaft; print(time.perf_counter() - t)"
+    yield Row(
+        "Seconds that importing camshaft adds",
+        [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)],
+        "<= 0.3",
+    )
+
+    def until_the_first_step(*handlers):
+        model, optimizer, data = setup(device, 4)
+        engine, first = engine_for(model, optimizer, *handlers), []
+        engine.add_event_handler(Events.ITERATION_STARTED(once=1), lambda: first.append(now(device)))
+        started = now(device)
+        engine.run(data)
+        return first[0] - started
+
+    seconds = interleave({"plain": until_the_first_step, "mlflow": lambda: until_the_first_step(logging_bus())}, 3)
+    delays = [one - other for one, other in zip(seconds["mlflow"], seconds["plain"], strict=True)]
+    yield Row("Seconds by which MLflow delays the first step", delays, "no wait")

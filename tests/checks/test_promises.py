@@ -1,0 +1,109 @@
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+from camshaft import Engine, Events, Loader, TrainStep
+from camshaft.checks import check_resume, check_split
+from camshaft.handlers import EMA, Accumulate, Checkpoint, EventBus, MixedPrecision, WarmupCosine
+from camshaft.sinks import JsonlSink
+from tests.support import Augmented, token_loss, token_samples
+
+SAMPLES = token_samples(18, torch.float32)
+
+
+def builder(
+    middle=nn.Identity,
+    loss_fn=token_loss,
+    more=lambda engine: None,
+    data=lambda: Loader(Augmented(SAMPLES), 6, shuffle=True),
+):
+    def build():
+        model = nn.Sequential(nn.Linear(4, 6), middle(), nn.Tanh(), nn.Linear(6, 5))
+        engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters()), loss_fn))
+        more(engine.attach(Checkpoint("users_run"), EventBus(JsonlSink("users.jsonl"))))
+        return engine, data()
+
+    return build
+
+
+@pytest.mark.parametrize("check", [check_split, check_resume])
+@pytest.mark.parametrize("precision", ["auto", "bf16", "fp16"])
+def test_a_sound_engine_passes_and_nothing_of_the_users_is_touched(check, precision):
+    before = torch.get_rng_state()
+    report = check(
+        builder(more=lambda engine: engine.attach(Accumulate(2), EMA(), WarmupCosine(), MixedPrecision(precision)))
+    )
+    assert report.ok and "holds" in str(report), report
+    assert not list(Path().iterdir()) and torch.equal(before, torch.get_rng_state())
+
+
+class Centered(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn(())
+
+
+def mean_of_sequence_means(logits, targets):
+    return torch.stack([F.cross_entropy(*pair) for pair in zip(logits, targets, strict=True)]).mean()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"middle": lambda: nn.BatchNorm1d(6)}, "BatchNorm (1)"),
+        ({"middle": Centered}, "other samples"),
+        ({"loss_fn": mean_of_sequence_means}, "wrong count"),
+        ({"middle": Noise}, "random numbers"),
+    ],
+)
+def test_check_split_finds_a_planted_fault(fault, cause):
+    report = check_split(builder(**fault))
+    assert not report.ok and report.first_tensor == "0.weight" and report.largest_difference > 1e-2
+    assert cause in report.cause and cause in str(report)
+
+
+class Annealed(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x / self.calls
+
+
+def bare_scheduler(engine):
+    scheduler = torch.optim.lr_scheduler.LambdaLR(engine.state.optimizers[0], lambda step: 1 / (1 + step))
+    engine.add_event_handler(Events.OPTIMIZER_STEPPED, lambda: scheduler.step())
+
+
+class OwnGenerator(Augmented):
+    def __init__(self, seed):
+        super().__init__(SAMPLES)
+        self.generator = np.random.default_rng(seed)
+
+    def __getitem__(self, index):
+        return self.samples[self.generator.integers(18)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"middle": Annealed}, "nothing saves (model.1.calls)"),
+        ({"more": bare_scheduler}, "Schedule(scheduler)"),
+        ({"data": lambda: DataLoader(OwnGenerator(0), 6)}, "other batches"),
+        ({"data": lambda seeds=itertools.count(): DataLoader(OwnGenerator(next(seeds)), 6)}, "Even two uninterrupted"),  # noqa: B008
+    ],
+)
+def test_check_resume_finds_a_planted_fault(fault, cause):
+    report = check_resume(builder(**fault))
+    assert not report.ok and report.first_tensor == "0.weight" and report.largest_difference > 0
+    assert cause in report.cause

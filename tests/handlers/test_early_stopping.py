@@ -1,0 +1,48 @@
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from camshaft import Engine, Every, TrainStep
+from camshaft.handlers import Checkpoint, EarlyStopping, Validate
+from tests.support import gradients, script_scores, weight_engine
+
+
+def stops_at(stopper, scores, every=1):
+    engine, _ = weight_engine(stopper, Validate([gradients(1)], Every(steps=every)))
+    script_scores(engine, lambda step: scores[step // every - 1])
+    return engine.run([gradients(1)] * 7, max_steps=len(scores) * every).step
+
+
+def test_patience_counts_validations():
+    assert stops_at(EarlyStopping("valid/loss", patience=3), [1.0] * 10, every=10) == 40
+
+
+def test_nan_is_never_the_best_and_uses_up_patience():
+    stopper = EarlyStopping("valid/loss", patience=2)
+    assert stops_at(stopper, [math.nan, 0.5, 0.4, math.nan, math.nan, 0.1]) == 5
+    assert stopper.best == 0.4
+
+
+def test_mode_min_delta_and_a_users_rule():
+    assert stops_at(EarlyStopping("valid/loss", 2, "max", 0.5), [1, 2, 2.2, 2.4, 9, 9]) == 4
+    assert stops_at(EarlyStopping("valid/loss", should_stop=lambda step, score: step * score > 5), [2] * 9) == 3
+
+
+def test_an_unknown_metric_is_refused_before_the_first_step_where_that_is_certain():
+    model, data = nn.Linear(1, 1), [(torch.ones(1, 1), torch.ones(1, 1))]
+    engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=1), nn.MSELoss()))
+    with pytest.raises(ValueError, match=r"nothing reports. There are: valid/loss. Did you mean"):
+        engine.attach(Validate(data), EarlyStopping("valid/los", 1)).run(data)
+    assert engine.state.step == 0
+    with pytest.raises(ValueError, match="Attach Validate"):
+        weight_engine(EarlyStopping("valid/loss", 1))[0].run([gradients(1)])
+
+
+def test_otherwise_it_is_raised_at_the_first_validation_after_a_save():
+    engine, _ = weight_engine(EarlyStopping("valid/f1", 1), Validate([gradients(1)], Every(steps=2)), Checkpoint("run"))
+    with pytest.raises(ValueError, match=r"nothing reports.*valid/loss"):
+        engine.run([gradients(1)] * 9)
+    assert Path("run/step_00000002").is_dir()

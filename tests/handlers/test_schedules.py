@@ -1,0 +1,71 @@
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from camshaft import Events, Every
+from camshaft.handlers import Accumulate, EventBus, Schedule, Seed, Validate, WarmupCosine
+from tests.support import Recorder, Stream, gradients, record, script_scores, weight_engine
+
+
+def used_rates(engine, model, data, **limits):
+    """With a gradient of 1, the weight moves by the rate."""
+    seen = record(engine, Events.OPTIMIZER_STEPPED, lambda _: -model.w.item())
+    engine.run(data, **limits)
+    return np.diff([0, *seen])
+
+
+def test_the_cosine_is_as_long_as_the_run_in_steps_and_the_reported_rate_is_the_used_one():
+    sink = Recorder()
+    engine, model = weight_engine(Accumulate(4), WarmupCosine(2, min_lr=0.1), EventBus(sink, when=Every(steps=1)))
+    rates = used_rates(engine, model, [gradients(1)] * 40)
+    expected = [0.5, 1, *(0.1 + 0.45 * (1 + math.cos(math.pi * k / 8)) for k in range(1, 9))]
+    assert rates == pytest.approx(expected, abs=1e-6)
+    assert list(sink.series("train/lr").values()) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("steps", "warmup"), [(5, 1), (70, 7), (10**6, 5000)])
+def test_the_default_warmup(steps, warmup):
+    engine, model = weight_engine(WarmupCosine(total_steps=steps))
+    assert used_rates(engine, model, [gradients(1)])[0] == pytest.approx(1 / warmup)
+
+
+def test_it_refuses_to_guess_a_length():
+    engine, model = weight_engine(WarmupCosine(min_lr=0.25))
+    with pytest.raises(ValueError, match="max_steps"):
+        engine.run(Stream([gradients(1)]))
+    assert used_rates(engine, model, Stream([gradients(1)]), max_steps=3)[-1] == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize(("per", "expected"), [("step", [1, 0.5, 0.25, 0.125]), ("epoch", [1, 1, 0.5, 0.5])])
+def test_a_torch_scheduler(per, expected):
+    engine, model = weight_engine(Accumulate(2))
+    engine.attach(Schedule(lr_scheduler.ExponentialLR(engine.state.optimizers[0], 0.5), per=per))
+    reported = record(engine, Events.ITERATION_COMPLETED(every=2), lambda state: state.metrics["train/lr"])
+    assert list(used_rates(engine, model, [gradients(1)] * 4, max_epochs=2)) == reported == expected
+
+
+def test_a_scheduler_on_a_metric():
+    engine, model = weight_engine(Validate([gradients(1)], Every(steps=2)))
+    plateau = lr_scheduler.ReduceLROnPlateau(engine.state.optimizers[0], factor=0.5, patience=0)
+    with pytest.raises(ValueError, match="needs a metric"):
+        Schedule(plateau)
+    script_scores(engine.attach(Schedule(plateau, metric="valid/loss")), lambda step: 1.0)
+    assert list(used_rates(engine, model, [gradients(1)] * 7)) == [1, 1, 1, 1, 0.5, 0.5, 0.25]
+
+
+def test_a_scheduler_of_another_optimizer():
+    other = weight_engine()[0].state.optimizers[0]
+    with pytest.raises(ValueError, match="does not step"):
+        weight_engine(Schedule(lr_scheduler.StepLR(other, 1)))
+
+
+def test_seed():
+    engine, _ = weight_engine(Seed(7))
+    draws = record(engine, Events.STARTED, lambda _: (torch.rand(()).item(), random.random(), np.random.rand()))
+    engine.run([gradients(1)])
+    expected = torch.rand((), generator=torch.Generator().manual_seed(7)).item()
+    assert draws == [(expected, random.Random(7).random(), np.random.RandomState(7).rand())]

@@ -1,0 +1,66 @@
+from collections import defaultdict, namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
+
+from camshaft import Engine, TrainStep
+from camshaft.data.batches import move
+from camshaft.handlers import ToDevice, Validate
+from tests.support import batched, token_model, token_samples
+
+Pair = namedtuple("Pair", "x y")
+
+
+@dataclass(frozen=True)
+class Sample:
+    values: torch.Tensor
+    station: str
+
+
+class Graph:
+    device = None
+
+    def to(self, device):
+        self.device = device
+        return self
+
+
+def test_every_container_keeps_its_type():
+    x, times = torch.zeros(2), np.arange(2)
+    batch = {
+        "pair": Pair(x, [x.long(), 3, "name"]),
+        "record": Sample(x, "Oban"),
+        "packed": pack_sequence([x, x[:1]]),
+        "graph": Graph(),
+        "lists": defaultdict(list, a=(x,)),
+        "times": times,
+    }
+    moved = move(batch, torch.device("meta"), torch.float64)
+    assert type(moved["pair"]) is Pair and moved["pair"].x.is_meta and moved["pair"].x.dtype == torch.float64
+    assert moved["pair"].y[0].dtype == torch.long and moved["pair"].y[1:] == [3, "name"]
+    assert type(moved["record"]) is Sample and moved["record"].values.is_meta and batch["record"].values.is_cpu
+    assert (
+        type(moved["packed"]) is PackedSequence and moved["packed"].data.is_meta and moved["packed"].batch_sizes.is_cpu
+    )
+    assert moved["graph"].device == torch.device("meta") and moved["times"] is times
+    assert moved["lists"].default_factory is list and moved["lists"]["a"][0].is_meta
+
+
+def test_model_loss_and_batches_move_in_training_and_validation():
+    model, loss_fn = token_model(torch.float32), nn.CrossEntropyLoss(torch.ones(5))
+    data = [(x[:, 0], y[:, 0]) for x, y in batched(token_samples(4, torch.float32), 2)]
+    engine = Engine(TrainStep(model, torch.optim.Adam(model.parameters()), loss_fn))
+    engine.run(data)  # so that the optimizer has state to move
+    state = engine.attach(ToDevice("cpu", torch.float64), Validate(data)).run(data)
+    assert model[0].weight.dtype == loss_fn.weight.dtype == state.output["y_pred"].dtype == torch.float64
+    assert state.metrics["valid/loss"] > 0
+
+
+@pytest.mark.parametrize(("name", "problem"), [("gpu", "unknown"), ("cdua", "unknown"), ("cuda:99", "not available")])
+def test_a_missing_or_misspelt_device(name, problem):
+    with pytest.raises(ValueError, match=f"{problem}.*auto, cpu"):
+        ToDevice(name)

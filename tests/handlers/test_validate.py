@@ -1,0 +1,119 @@
+import pytest
+import torch
+import torchmetrics
+from ignite.metrics import Accuracy
+from torch import nn
+from torch.utils.data import DataLoader
+
+from camshaft import Engine, Events, Every, Loss, TrainStep
+from camshaft.handlers import Seed, ToDevice, Validate, ValidationSet
+from tests.support import (
+    Augmented,
+    Stream,
+    assert_same,
+    batched,
+    gradients,
+    record,
+    token_engine,
+    token_loss,
+    token_model,
+    token_samples,
+    weight_engine,
+    weights,
+)
+
+
+@pytest.mark.parametrize("wrap", [list, Stream])
+def test_the_loss_is_the_mean_over_all_targets(wrap):
+    samples = token_samples(11)
+    engine, model = token_engine(Validate(wrap(batched(samples, 3))))
+    loss = engine.run(batched(samples, 4)).metrics["valid/loss"]
+    inputs, targets = batched(samples, 11)[0]
+    assert loss == pytest.approx(token_loss(model(inputs), targets).item(), abs=1e-14)
+
+
+def test_sums_are_in_float64():
+    engine, model = weight_engine()
+    model.w.data.fill_(1)
+    values = [2.0**24] + [1.0] * 600
+    assert Validate([gradients(value) for value in values]).run(engine)["valid/loss"] == pytest.approx(
+        sum(values) / 601, rel=1e-14
+    )
+
+
+def test_three_kinds_of_metric():
+    samples = [(x[0], y[0]) for x, y in token_samples(11)]
+    metrics = {
+        "ignite": Accuracy(),
+        "torchmetrics": torchmetrics.Accuracy("multiclass", num_classes=5),
+        "function": lambda logits, targets: (logits.argmax(1) == targets).double().mean(),
+    }
+    engine, model = token_engine(Validate(batched(samples, 4), metrics=metrics), lr=1)
+    state = engine.run(batched(samples, 4), max_epochs=4)
+    inputs, targets = batched(samples, 11)[0]
+    expected = (model(inputs).argmax(1) == targets).double().mean().item()
+    assert 0 < expected < 1
+    assert [state.metrics[f"valid/{name}"] for name in metrics] == pytest.approx([expected] * 3)
+
+
+def test_named_sets_with_their_own_loss_and_forward():
+    own = ValidationSet(
+        [{"x": torch.tensor([5.0])}], lambda p, y: Loss(p.mean() + 1, 1, term=7.0), lambda m, b: (m(b["x"]), None)
+    )
+    engine, model = weight_engine()
+    model.w.data.fill_(1)
+    results = Validate({"a": [gradients(1, 3)], "b": own}).run(engine)
+    assert results == {"valid/a/loss": 2, "valid/b/loss": 6, "valid/b/term": 7, "valid/loss": 4, "valid/term": 7}
+
+
+def test_validating_changes_no_training_bit_and_no_mode():
+    def train(validate):
+        generator, samples = torch.Generator().manual_seed(0), Augmented(token_samples(8))
+        model = nn.Sequential(nn.BatchNorm1d(6).double(), token_model(dropout=0.3))
+        model[0].eval()
+        engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.1), token_loss)).attach(Seed(0))
+        if validate:
+            engine.attach(
+                Validate(DataLoader(samples, 3, shuffle=True, generator=generator), Every(steps=1), at_start=True)
+            )
+            engine.add_event_handler(Events.VALIDATION_COMPLETED, lambda: (torch.rand(1), model.train()))
+        engine.run(DataLoader(samples, 2, shuffle=True, generator=generator), max_epochs=2)
+        assert not model[0].training and model[1].training and model[0].num_batches_tracked == 0
+        return model
+
+    assert_same(train(True), train(False))
+
+
+def test_it_runs_in_eval_mode_and_at_the_start():
+    data = batched(token_samples(4), 2)
+    engine, _ = token_engine(Validate(data[:1], at_start=True))
+    seen = record(
+        engine, Events.VALIDATION_FORWARD_COMPLETED, lambda s: (s.step, s.model.training, s.prediction.requires_grad)
+    )
+    engine.run(data)
+    assert seen == [(0, False, False), (2, False, False)]
+
+
+def test_on_demand_sets_the_model_up_and_trains_nothing():
+    validate = Validate(batched(token_samples(4, torch.float32), 2))
+    engine, model = token_engine(validate, ToDevice("cpu", torch.float32))
+    before = weights(token_model(torch.float32))
+    assert validate.run(engine)["valid/loss"] > 0
+    assert engine.state.step == 0
+    assert_same(model, before)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Validate(iter([])), "one-shot"),
+        (lambda: Validate([]), "is empty"),
+        (lambda: Validate({"a": Stream([])}), "'a' is empty"),
+        (lambda: Validate([gradients(1)], when=5), "must be an Every"),
+        (lambda: Validate([gradients(1)], metrics=[Accuracy()]), "dict by name"),
+        (lambda: Validate([gradients(1, 2)], metrics={"m": lambda p, y: p}), "must return a mean"),
+    ],
+)
+def test_bad_input(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        weight_engine(make())[0].run([gradients(1)])
