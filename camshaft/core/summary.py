@@ -27,18 +27,17 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def plain_number(value: Any) -> float | None:
+    """None for what is no single number."""
+    if type(value) is float:
+        return value
+    if isinstance(value, Tensor):
+        return value.item() if value.ndim == 0 else None
+    return plain(value) if isinstance(value, Real) else None
+
+
 def plain_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the values that are single numbers."""
-    numbers = {}
-    for name, value in values.items():
-        if type(value) is float:
-            numbers[name] = value
-        elif isinstance(value, Tensor):
-            if value.ndim == 0:
-                numbers[name] = value.item()
-        elif isinstance(value, Real):
-            numbers[name] = plain(value)
-    return numbers
+    return {name: number for name, value in values.items() if (number := plain_number(value)) is not None}
 
 
 def versions() -> dict[str, str]:

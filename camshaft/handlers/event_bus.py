@@ -1,5 +1,6 @@
 """The bridge from a run to whatever watches it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from camshaft.core.handler import Handler, on
 from camshaft.core.means import Means, pooled
 from camshaft.core.notices import warn
 from camshaft.core.run import Run, run_of
-from camshaft.core.summary import effective_batch, introduction, outcome, plain, plain_numbers
+from camshaft.core.summary import effective_batch, introduction, outcome, plain, plain_number, plain_numbers
 from camshaft.distributed.collectives import gather_json
 from camshaft.sinks.base import Message, Sink
 
@@ -141,27 +142,28 @@ class EventBus(Handler):
         if not self._steps or not self.when.due(state):
             return
         assert self._run is not None
-        means = pooled(gather_json(state.layout, self._losses.totals()))
-        losses = {"train/" + name: mean for name, mean in means.items()}
+        values: dict[str, Any] = {"epoch": state.epoch}
+        for name, mean in pooled(gather_json(state.layout, self._losses.totals())).items():
+            values["train/" + name] = mean
+        if "train/loss" in values:
+            self._add_running_average(values)
         validated = self._run.wiring.validated
-        others = {k: v for k, v in state.metrics.items() if k not in losses and k not in validated}
-        values = {
-            "epoch": state.epoch,
-            **losses,
-            **self._running_average(means.get("loss")),
-            **plain_numbers(others),
-        }
+        for name, value in state.metrics.items():
+            if name not in values and name not in validated and (number := plain_number(value)) is not None:
+                values[name] = number
         self._queue.insert(0, Message("training_step", state.step, values))
         self._losses, self._steps = Means(), 0
 
-    def _running_average(self, loss: float | None) -> dict[str, float]:
-        if loss is None:
-            return {}
-        if loss - loss == 0:  # a NaN or an infinity would stay in it for good
+    def _add_running_average(self, values: dict[str, Any]) -> None:
+        total, weight = self._smoothed
+        if math.isfinite(values["train/loss"]):  # a NaN would stay in it for good
             kept = _SMOOTHING**self._steps
-            total, weight = self._smoothed
-            self._smoothed = [kept * total + (1 - kept) * loss, kept * weight + (1 - kept)]
-        return {"train/loss_avg": self._smoothed[0] / self._smoothed[1]} if self._smoothed[1] else {}
+            total, weight = self._smoothed = [
+                kept * total + (1 - kept) * values["train/loss"],
+                kept * weight + (1 - kept),
+            ]
+        if weight:
+            values["train/loss_avg"] = total / weight
 
     @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.REPORT)
     @on(PrivateEvents.RUN_ENDING, phase=Phase.REPORT)

@@ -31,7 +31,7 @@ parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
 if unknown := set(args.names) - set(MODULES):
     parser.error(f"there is no benchmark {unknown.pop()!r}")
-print("| Work | Median | Range | Target | |\n|---|---|---|---|---|")
+print("| Work | Median | Quartiles | Target | |\n|---|---|---|---|---|")
 for name in args.names or MODULES:
     benchmark = getattr(importlib.import_module(f"tests.benchmarks.{MODULES[name]}"), name)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

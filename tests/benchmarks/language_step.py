@@ -1,9 +1,10 @@
 """The language example's step, with all its handlers."""
 
 import contextlib
+import copy
 import io
+import itertools
 import math
-import tempfile
 from pathlib import Path
 
 import language_model as example
@@ -11,49 +12,38 @@ import torch
 from torch import nn
 
 from camshaft import Engine, TrainStep
-from tests.benchmarks.timing import Clock, Row, interleave, milliseconds, ratios
+from tests.benchmarks.timing import Alternating, Row
 from tests.support import assert_same
 
 
-def language_step(device, steps=240, rounds=7):
-    """It ends before the first validation and save are due, which a bare loop would not do either."""
+def language_step(device, rounds=3, steps=240):
+    """A block has one report. A round ends before the first validation and save, which a bare loop has not."""
     torch.set_num_threads(1)
-    tokens = torch.randint(65, (20_000,))
+    tokens, ratios = torch.randint(65, (20_000,)), []
     batches = [(rows[:, :-1].clone(), rows[:, 1:].clone()) for rows in tokens[: 20 * 12 * 65].view(20, 12, 65)]
-    models = {}
+    for index in range(rounds):
+        model = example.Transformer(65).to(device)
+        plain = copy.deepcopy(model)
+        data = Alternating(batches, bare_steps(plain, device, steps), device, block=10, blocks=steps // 10)
+        engine = Engine(TrainStep(model, example.make_optimizer(model), example.token_loss))
+        with contextlib.redirect_stdout(io.StringIO()):
+            engine.attach(*example.make_handlers(tokens[:200], steps, Path(f"run_{index}"), device)).run(data)
+        assert_same(model, plain, 1e-3)
+        ratios += data.ratios()
+    yield Row("Language example / bare loop", ratios, "<= 1.02", data.note())
 
-    def bare(model, optimizer, data):
-        warmup = steps // 10
-        for step, (inputs, targets) in enumerate(data, 1):
-            cosine = 1e-4 + 9e-4 * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
-            for group in optimizer.param_groups:
-                group["lr"] = 1e-3 * step / warmup if step <= warmup else cosine
-            optimizer.zero_grad()
-            example.token_loss(model(inputs.to(device)), targets.to(device)).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
 
-    def ours(model, optimizer, data):
-        with (
-            tempfile.TemporaryDirectory() as out,
-            contextlib.redirect_stdout(io.StringIO()),
-            contextlib.redirect_stderr(io.StringIO()),
-        ):
-            handlers = example.make_handlers(tokens[:200], steps, Path(out), device)
-            Engine(TrainStep(model, optimizer, example.token_loss)).attach(*handlers).run(data)
+def bare_steps(model, device, steps):
+    optimizer, counter, warmup = example.make_optimizer(model), itertools.count(1), steps // 10
 
-    def side(train):
-        torch.manual_seed(0)
-        model, data = example.Transformer(65).to(device), Clock(batches, steps, device, warmup=10)
-        train(model, example.make_optimizer(model), data)
-        models[train] = model
-        return data.seconds
+    def train(batch):
+        step = next(counter)
+        cosine = 1e-4 + 9e-4 * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+        for group in optimizer.param_groups:
+            group["lr"] = 1e-3 * step / warmup if step <= warmup else cosine
+        optimizer.zero_grad()
+        example.token_loss(model(batch[0].to(device)), batch[1].to(device)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
 
-    seconds = interleave({"bare": lambda: side(bare), "ours": lambda: side(ours)}, rounds)
-    assert_same(models[ours], models[bare], 1e-3)
-    yield Row(
-        "Language example / bare loop",
-        ratios(seconds, "ours", "bare"),
-        "<= 1.02",
-        f"bare: {milliseconds(seconds['bare'])}",
-    )
+    return train

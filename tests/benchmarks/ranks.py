@@ -1,6 +1,7 @@
 """Two ranks: the step against hand-written DDP, and peak memory. This file is also what the ranks run."""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -16,7 +17,7 @@ from camshaft.distributed.devices import resolve_device
 from camshaft.distributed.launch import join, launch
 from camshaft.handlers import Accumulate, Checkpoint, GradientSync, Shard, ToDevice
 from tests.benchmarks.resident import peak_megabytes, reset_peak
-from tests.benchmarks.timing import Clock, Row, interleave, milliseconds, ratios
+from tests.benchmarks.timing import Alternating, Row
 from tests.distributed.harness import torchrun
 from tests.support import assert_same
 
@@ -28,9 +29,8 @@ def on_two_ranks(*arguments):
 
 
 def two_ranks(device):
-    seconds = on_two_ranks("time_steps", device)
-    note = f"DDP: {milliseconds([4 * each for each in seconds['ddp']])}"
-    yield Row("2 ranks, Accumulate(4) / DDP with no_sync", ratios(seconds, "ours", "ddp"), "<= 1.03", note)
+    ratios, note = on_two_ranks("time_steps", device)
+    yield Row("2 ranks, Accumulate(4) / DDP with no_sync", ratios, "<= 1.03", note)
 
 
 def rank_memory(device):
@@ -48,30 +48,25 @@ def mlp(width, layers):
 
 def time_steps(device):
     join(device, timedelta(minutes=5))
+    model, plain, loss_fn, counter = mlp(512, 3).to(device), mlp(512, 3).to(device), nn.MSELoss(), itertools.count(1)
+    ddp = nn.parallel.DistributedDataParallel(plain, gradient_as_bucket_view=True)
+    optimizer = torch.optim.AdamW(plain.parameters())
+
+    def by_hand(batch):
+        closes = next(counter) % 4 == 0
+        with contextlib.nullcontext() if closes else ddp.no_sync():
+            (loss_fn(ddp(batch[0]), batch[1]) / 4).backward()
+        if closes:
+            optimizer.step()
+            optimizer.zero_grad()
+
     torch.manual_seed(launch().rank)
-    batches, loss_fn, models = [tuple(torch.randn(2, 128, 512, device=device)) for _ in range(8)], nn.MSELoss(), {}
-
-    def by_hand(model, optimizer, data):
-        ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-        for index, (inputs, targets) in enumerate(data, 1):
-            with ddp.no_sync() if index % 4 else contextlib.nullcontext():
-                (loss_fn(ddp(inputs), targets) / 4).backward()
-            if index % 4 == 0:
-                optimizer.step()
-                optimizer.zero_grad()
-
-    def ours(model, optimizer, data):
-        Engine(TrainStep(model, optimizer, loss_fn)).attach(GradientSync(), Accumulate(4)).run(data)
-
-    def side(train):
-        model, data = mlp(512, 3).to(device), Clock(batches, 160, device, warmup=15)
-        train(model, torch.optim.AdamW(model.parameters()), data)
-        models[train] = model
-        return data.seconds
-
-    seconds = interleave({"ddp": lambda: side(by_hand), "ours": lambda: side(ours)}, 21)
-    assert_same(models[ours], models[by_hand])
-    return seconds
+    batches = [tuple(torch.randn(2, 128, 512, device=device)) for _ in range(8)]
+    data = Alternating(batches, by_hand, device, block=20, blocks=100)
+    engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters()), loss_fn))
+    engine.attach(GradientSync(), Accumulate(4)).run(data)
+    assert_same(model, plain)
+    return data.ratios(), data.note(4)
 
 
 def measure_memory(device, strategy):

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from functools import partial
 
 import torch
 from ignite.engine import Engine as StockEngine
@@ -10,18 +11,18 @@ from torch import nn
 from camshaft import AutoTrainer, Engine, Events, Every, Handler, Phase, TrainStep, on
 from camshaft.handlers import ClipGradients, EventBus
 from camshaft.sinks import MLflowSink
-from tests.benchmarks.timing import Clock, Row, interleave, milliseconds, now, ratios
+from tests.benchmarks.timing import Alternating, Row, now
 from tests.support import assert_same
 
 LOSS = nn.MSELoss()
 
 
-def setup(device, steps, **options):
+def setup(device, steps=256):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 1)).to(device)
     batches = [(torch.randn(64, 64, device=device), torch.randn(64, 1, device=device)) for _ in range(256)]
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=0, **options)
-    return model, optimizer, Clock(batches, steps, device, warmup=min(200, steps // 2))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=0)
+    return model, optimizer, [batches[index % 256] for index in range(steps)]
 
 
 def one_step(model, optimizer, batch, foreach=None):
@@ -92,7 +93,7 @@ def lightning(model, optimizer, data):
 
 
 TRAINERS = {
-    "bare loop": (bare, ""),
+    "bare loop again": (bare, ""),
     "camshaft, no logging": (lambda model, optimizer, data: engine_for(model, optimizer).run(data), ""),
     "camshaft, MLflow on every step": (
         lambda model, optimizer, data: engine_for(model, optimizer, logging_bus()).run(data),
@@ -106,27 +107,18 @@ TRAINERS = {
 }
 
 
-def small_step(device, steps=10_000, rounds=5):
-    """Long enough that the MLflow sender is past its start-up and is sending."""
+def small_step(device):
+    """Long enough that the MLflow sender is past its start-up, and is sending, in most blocks."""
     torch.set_num_threads(1)
-
-    def side(train, steps):
-        model, optimizer, data = setup(device, steps)
-        train(model, optimizer, data)
-        return data.seconds, model.cpu()
-
-    for train, _ in TRAINERS.values():
-        assert_same(side(train, 100)[1], side(bare, 100)[1], 1e-6)
-    seconds = interleave(
-        {name: lambda train=train: side(train, steps)[0] for name, (train, _) in TRAINERS.items()}, rounds
-    )
-    for name, (_, target) in list(TRAINERS.items())[1:]:
-        yield Row(
-            f"Small step: {name} / bare loop",
-            ratios(seconds, name, "bare loop"),
-            target,
-            f"bare: {milliseconds(seconds['bare loop'])}",
+    for name, (train, target) in TRAINERS.items():
+        (model, optimizer, batches), (plain, its_optimizer, _) = setup(device), setup(device)
+        data = Alternating(
+            batches, partial(one_step, plain, its_optimizer), device, block=100, blocks=200 if target else 50
         )
+        train(model, optimizer, data)
+        # Thousands of steps blow up the rounding differences of a fused kernel.
+        assert_same(model.to(device), plain, 0.05 if train in (auto, tuned) else 1e-6)
+        yield Row(f"Small step: {name} / bare loop", data.ratios(), target, data.note())
 
 
 class TimeTheBus(Handler):
@@ -145,12 +137,16 @@ class TimeTheBus(Handler):
         self.total += now(self.device)
 
 
-def logging_cost(device, steps=5000, rounds=3):
+def logging_cost(device, steps=5000, rounds=5):
+    """Less what the timer shows with no bus attached."""
     torch.set_num_threads(1)
-    values = []
-    for _ in range(rounds):
+
+    def timed(*handlers):
         model, optimizer, data = setup(device, steps)
         timer = TimeTheBus(device)
-        engine_for(model, optimizer, logging_bus(), timer).run(data)
-        values.append(timer.total / steps * 1e3)
-    yield Row("Logging five metrics to MLflow, ms a step", values, "< 0.05")
+        engine_for(model, optimizer, timer, *handlers).run(data)
+        return timer.total / steps * 1e3
+
+    yield Row(
+        "Logging five metrics to MLflow, ms a step", [timed(logging_bus()) - timed() for _ in range(rounds)], "< 0.05"
+    )

@@ -67,8 +67,14 @@ def test_with_nothing_attached_it_is_a_bare_loop_bit_for_bit(own_generator):
 @pytest.mark.parametrize("wrap", [list, Stream])
 @pytest.mark.parametrize(
     ("limits", "ends"),
-    [({}, (1, 3)), ({"max_epochs": 2}, (2, 6)), ({"max_steps": 7}, (3, 7)), ({"max_iters": 4}, (2, 4))]
-    + [({"max_epochs": 2, "max_steps": 9}, (2, 6)), ({"max_epochs": 4, "epoch_length": 2}, (4, 8))],
+    [
+        ({}, (1, 3)),
+        ({"max_epochs": 2}, (2, 6)),
+        ({"max_steps": 7}, (3, 7)),
+        ({"max_iters": 4}, (2, 4)),
+        ({"max_epochs": 2, "max_steps": 9}, (2, 6)),
+        ({"max_epochs": 4, "epoch_length": 2}, (4, 8)),
+    ],
 )
 def test_limits(wrap, limits, ends):
     engine, _ = weight_engine()

@@ -277,7 +277,7 @@ def a_grad_scaler_that_skips_on_one_rank_is_refused():
         scaler.scale(model(batch[0]).mean()).backward()
         scaler.step(optimizer)
 
-    with pytest.raises(RuntimeError, match="out of step.*MixedPrecision"):
+    with pytest.raises(RuntimeError, match=r"out of step.*MixedPrecision"):
         adopt(StockEngine(step), model, optimizer).attach(GradientSync()).run([gradients([1, math.inf][rank()])])
 
 

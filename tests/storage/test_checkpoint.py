@@ -194,7 +194,7 @@ def test_state_that_would_need_pickle_is_refused_before_the_first_step():
         load_state_dict = print
 
     engine, _ = weight_engine(Checkpoint("run"), Holder())
-    with pytest.raises(CheckpointError, match="Holder/lock is a lock"):
+    with pytest.raises(CheckpointError, match=r"Holder/lock is a lock"):
         engine.run(DATA)
     assert engine.state.step == 0
 
@@ -260,7 +260,7 @@ def test_what_cannot_be_resumed_is_an_error_every_time_and_never_a_fresh_start()
     shutil.rmtree("run/step_00000002")
     flip_last_byte(Path("run/step_00000001/state.safetensors"))
     for _ in range(2):
-        with pytest.raises(CheckpointError, match="No checkpoint.*can be resumed"):
+        with pytest.raises(CheckpointError, match=r"No checkpoint.*can be resumed"):
             weight_engine(Checkpoint("run"))[0].run(DATA)
 
 
@@ -308,7 +308,7 @@ def test_loading_part_of_a_model():
         nn.Sequential(nn.Linear(4, 6), nn.Linear(1, 1), nn.Tanh(), nn.Linear(6, 2)).double(),
     )
     safetensors.torch.save_file(source.state_dict(), "bare.safetensors")
-    with pytest.raises(CheckpointError, match="of another shape: 3.weight"):
+    with pytest.raises(CheckpointError, match=r"of another shape: 3.weight"):
         load_model(model, "bare.safetensors")
     with pytest.warns(UserWarning, match="missing: 1.weight"):
         report = load_model(model, "bare.safetensors", strict=False)

@@ -239,7 +239,7 @@ def test_a_rewind_starts_a_new_run_and_sets_the_later_checkpoints_aside():
     assert (rewound.step, weight, rewound.values["rewound_from"]) == (2, -2, first.values["run_id"])
     assert run(3)[0].values["run_id"] == rewound.values["run_id"] != first.values["run_id"]
     assert len(list(Path("run/earlier_1").iterdir())) == 3
-    with pytest.raises(CheckpointError, match="no checkpoint of step 9. It has: 1, 2, 3"):
+    with pytest.raises(CheckpointError, match=r"no checkpoint of step 9. It has: 1, 2, 3"):
         run(9, resume=9)
     fresh, weight = run(1, resume=False)
     assert (fresh.values["resumed"], weight, len(list(Path("run/earlier_2").iterdir()))) == (False, -1, 3)
