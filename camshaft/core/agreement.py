@@ -1,10 +1,11 @@
 """One small collective in which the ranks settle everything that any of them asked for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from camshaft.core.state import State
 from camshaft.data.feed import Feed
-from camshaft.distributed.collectives import add_up
+from camshaft.distributed.collectives import start_adding_up
 
 
 @dataclass
@@ -23,34 +24,58 @@ class Agreement:
     def __init__(self) -> None:
         self.asked = Requests()
         self.agreed = Requests()
+        self._sums: Callable[[], list[float]] | None = None
+
+    def start(self, state: State, feed: Feed | None, *, totals: bool, point: int = 0) -> None:
+        """Send this rank's side early, so that the exchange overlaps with other work. `reach` must follow."""
+        window, asked = state.window, self.asked
+        wishes = [asked.stop, asked.end, asked.end_epoch, asked.save, window.is_open and window.skipped]
+        asked.end_epoch = asked.save = False
+        numbers = [*_own_numbers(state, feed, totals), _place(state, point), *map(bool, wishes)]
+        self._sums = start_adding_up(state.layout, numbers)
 
     def reach(self, state: State, feed: Feed | None, *, totals: bool = False, point: int = 0) -> None:
         """Collective. `totals` adds up the window's counts, and `point` names the place in the code."""
-        window, asked, ranks = state.window, self.asked, state.layout.world_size
-        stream = feed if feed is not None and feed.length is None and state._in_epoch else None
-        count, samples = (float(window._own_count), window._own_samples) if totals else (0.0, 0.0)
-        more: float = stream is not None and stream.has_next()
-        if ranks == 1:
-            self.agreed = asked  # nobody to wait for, so even a late request counts at once
+        if state.layout.world_size == 1:
+            self.agreed = self.asked  # nobody to wait for, so even a late request counts at once
+            count, samples, more = _own_numbers(state, feed, totals)
         else:
-            place = float(state.step * 64 + point)
-            wishes = [asked.stop, asked.end, asked.end_epoch, asked.save, window.is_open and window.skipped]
-            sums = add_up(state.layout, [count, samples, more, place, *map(bool, wishes)])
-            count, samples, more, places, stop, end, end_epoch, save, skip = sums
-            if places != place * ranks:
-                raise RuntimeError(
-                    "The ranks are out of step: an optimizer stepped on some and not on others. A GradScaler "
-                    "in the step function does that; use TrainStep with MixedPrecision('fp16') instead."
-                )
-            agreed = self.agreed
-            agreed.stop = agreed.stop or ((asked.stop or "another rank asked to stop") if stop else None)
-            agreed.end = agreed.end or ((asked.end or "another rank ended the run") if end else None)
-            agreed.end_epoch, agreed.save = agreed.end_epoch or end_epoch > 0, agreed.save or save > 0
-            asked.end_epoch = asked.save = False
-            if skip:
-                window.skip("another rank skipped it")
+            if self._sums is None:
+                self.start(state, feed, totals=totals, point=point)
+            count, samples, more = self._finish(state, point)
         if totals:
-            window._set_totals(count, samples)
-        if stream is not None:
-            stream.settle(int(more))
-            state.last_in_epoch = stream.done == stream.length
+            state.window._set_totals(count, samples)
+        if feed is not None and _is_open_stream(state, feed):
+            feed.settle(int(more))
+            state.last_in_epoch = feed.done == feed.length
+
+    def _finish(self, state: State, point: int) -> tuple[float, float, float]:
+        assert self._sums is not None
+        sums, self._sums = self._sums, None
+        count, samples, more, places, stop, end, end_epoch, save, skip = sums()
+        if places != _place(state, point) * state.layout.world_size:
+            raise RuntimeError(
+                "The ranks are out of step: an optimizer stepped on some and not on others. A GradScaler "
+                "in the step function does that; use TrainStep with MixedPrecision('fp16') instead."
+            )
+        asked, agreed = self.asked, self.agreed
+        agreed.stop = agreed.stop or ((asked.stop or "another rank asked to stop") if stop else None)
+        agreed.end = agreed.end or ((asked.end or "another rank ended the run") if end else None)
+        agreed.end_epoch, agreed.save = agreed.end_epoch or end_epoch > 0, agreed.save or save > 0
+        if skip:
+            state.window.skip("another rank skipped it")
+        return count, samples, more
+
+
+def _is_open_stream(state: State, feed: Feed) -> bool:
+    return feed.length is None and state._in_epoch
+
+
+def _own_numbers(state: State, feed: Feed | None, totals: bool) -> tuple[float, float, float]:
+    """The window's targets and samples, and whether a stream has another batch."""
+    more = feed is not None and _is_open_stream(state, feed) and feed.has_next()
+    return (float(state.window._own_count), state.window._own_samples, more) if totals else (0.0, 0.0, more)
+
+
+def _place(state: State, point: int) -> float:
+    return float(state.step * 64 + point)

@@ -1,9 +1,12 @@
 """Count-weighted means that stay on the device until they are read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+
+from camshaft.distributed.collectives import gather_json
+from camshaft.distributed.layout import Layout
 
 Number = Tensor | float
 #: By name: the sum of value times count, and the sum of counts.
@@ -48,6 +51,14 @@ class Means:
             return means
         return {name: total / count for name, (total, count) in self._sums().items()}
 
+    def over_ranks(self, layout: Layout) -> dict[str, float]:
+        """Read the means. Collective. A name with no targets anywhere is left out."""
+        totals, *others = gather_json(layout, self.totals())
+        for name, (total, count) in (pair for other in others for pair in other.items()):
+            before = totals.get(name, (0.0, 0.0))
+            totals[name] = [before[0] + total, before[1] + count]
+        return {name: total / count for name, (total, count) in totals.items() if count}
+
     def totals(self) -> Totals:
         totals: Totals = {}
         for name, value, weight, count in self._entries:
@@ -55,16 +66,6 @@ class Means:
             pair[0] += float(value) * float(weight)
             pair[1] += float(count)
         return totals
-
-
-def pooled(totals_by_rank: Iterable[Totals]) -> dict[str, float]:
-    """The means over all ranks. A name with no targets anywhere is left out."""
-    sums: dict[str, tuple[float, float]] = {}
-    for totals in totals_by_rank:
-        for name, (total, count) in totals.items():
-            before = sums.get(name, (0.0, 0.0))
-            sums[name] = before[0] + total, before[1] + count
-    return {name: total / count for name, (total, count) in sums.items() if count}
 
 
 def _wide(value: Number) -> Number:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ignite.engine import Engine as IgniteEngine
+from torch import Tensor
 
 from camshaft.core import ignite_internals as internals
 from camshaft.core.agreement import Agreement
@@ -99,6 +100,11 @@ class Run:
 
     def agree(self, *, totals: bool = False, point: int = 0) -> None:
         self.agreement.reach(self.state, self.bookmark.feed if self.active else None, totals=totals, point=point)
+
+    def start_agreeing(self) -> None:
+        """Before a window's last backward pass, unless its count would have to be waited for."""
+        if self.state.layout.world_size > 1 and not isinstance(self.state.window._own_count, Tensor):
+            self.agreement.start(self.state, self.feed, totals=True)
 
     def set_up(self) -> None:
         """Put the model in place without running, for an evaluation on demand."""
@@ -199,7 +205,7 @@ class Run:
         state.device = self.wiring.device or device_of(state.model)
         self.step._check(self)
         state.layout = state.window._layout = take_place(state, self.wiring)
-        listeners = internals.slots(engine, Events.GRADIENTS_READY)
+        listeners = internals.slots(engine, Events.BACKWARD_COMPLETED) + internals.slots(engine, Events.GRADIENTS_READY)
         self.late_skips = any(gather_json(state.layout, not all(slot.builtin for slot in listeners)))
 
     def _plan(self, engine: IgniteEngine) -> None:

@@ -82,6 +82,8 @@ class TrainStep:
 
         with state.batch_contexts:
             weighted = objective() if around is None else around(objective, window.closes and last)
+            if window.closes and last:
+                run.start_agreeing()
             if weighted.requires_grad:  # a lone rank's batch with no targets has no graph
                 weighted.backward()
         run.fire(Events.BACKWARD_COMPLETED)

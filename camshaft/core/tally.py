@@ -10,7 +10,7 @@ from ignite.metrics import Metric as IgniteMetric
 from torch import Tensor, nn
 
 from camshaft.core.loss import Loss
-from camshaft.core.means import Means, pooled
+from camshaft.core.means import Means
 from camshaft.core.scoring import Scored
 from camshaft.distributed.collectives import gather_json
 from camshaft.distributed.layout import Layout
@@ -69,9 +69,8 @@ class Tally:
 
     def results(self, layout: Layout) -> dict[str, Any]:
         """Over all ranks. Collective."""
-        gathered = gather_json(layout, [self._means.totals(), list(self._keepers)])
-        results: dict[str, Any] = dict(pooled(totals for totals, _ in gathered))
-        for prefix in dict.fromkeys(prefix for _, prefixes in gathered for prefix in prefixes):
+        results: dict[str, Any] = dict(self._means.over_ranks(layout))
+        for prefix in dict.fromkeys(prefix for own in gather_json(layout, list(self._keepers)) for prefix in own):
             for name, metric in self._keepers_of(prefix).items():
                 results.update(_flattened(prefix + name, metric.compute()))
         return results

@@ -28,12 +28,23 @@ def _blaming_the_first_failure() -> Iterator[None]:
         ) from error
 
 
-def add_up(layout: Layout, numbers: Sequence[float]) -> list[float]:
-    """Sum over all ranks, in one collective on the host."""
+def start_adding_up(layout: Layout, numbers: Sequence[float]) -> Callable[[], list[float]]:
+    """Sum over all ranks, in one collective on the host. Returns a function that waits for the sums."""
     vector = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    with _blaming_the_first_failure():
-        dist.all_reduce(vector, group=layout.host_group())
-    return list(vector.numpy().tolist())
+    rows = vector.new_empty(layout.world_size, len(numbers))
+    # A gather takes half as many hops as gloo's all-reduce, and at this size the hops are the cost.
+    work = dist.all_gather(list(rows), vector, group=layout.host_group(), async_op=True)
+
+    def sums() -> list[float]:
+        with _blaming_the_first_failure():
+            work.wait()
+        return list(rows.numpy().sum(0).tolist())
+
+    return sums
+
+
+def add_up(layout: Layout, numbers: Sequence[float]) -> list[float]:
+    return start_adding_up(layout, numbers)()
 
 
 def gather_json(layout: Layout, value: Any, purpose: str = "control") -> list[Any]:

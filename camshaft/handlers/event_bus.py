@@ -11,12 +11,11 @@ from camshaft.core.engine import Engine
 from camshaft.core.events import Events, Phase, PrivateEvents
 from camshaft.core.every import Every, check_when, expected
 from camshaft.core.handler import Handler, on
-from camshaft.core.means import Means, pooled
-from camshaft.core.notices import warn
+from camshaft.core.means import Means
 from camshaft.core.run import Run, run_of
 from camshaft.core.summary import effective_batch, introduction, outcome, plain, plain_number, plain_numbers
-from camshaft.distributed.collectives import gather_json
 from camshaft.sinks.base import Message, Sink
+from camshaft.sinks.dispatch import Dispatcher
 
 _SMOOTHING = 0.98
 
@@ -41,20 +40,18 @@ class EventBus(Handler):
                 raise TypeError(f"EventBus takes sink instances, such as ConsoleSink(), not {sink!r}.")
         self.sinks = sinks
         self.when = when
-        self._subscribers: dict[str, list[Callable[[Message], Any]]] = {}
-        self._failed: list[Any] = []
+        self._dispatcher = Dispatcher(sinks)
         self._queue: list[Message] = []
-        self._early: list[Message] = []
         self._losses = Means()
         self._steps = 0
         self._smoothed = [0.0, 0.0]
         self._run: Run | None = None
-        self._open = self._batch_known = False
+        self._batch_known = False
         self._last_ending: dict[str, Any] | None = None
 
     def subscribe(self, topic: str, fn: Callable[[Message], Any]) -> None:
         """Call `fn(message)` for each message of a topic, or of all with "*"."""
-        self._subscribers.setdefault(topic, []).append(fn)
+        self._dispatcher.subscribers.setdefault(topic, []).append(fn)
 
     def publish(self, topic: str, values: Mapping[str, Any]) -> None:
         """Send numbers, text or matplotlib figures at the current step, also before or after the run."""
@@ -62,15 +59,13 @@ class EventBus(Handler):
             raise ValueError("publish takes a topic of your own and a dict, such as publish('test', {'test/f1': 0.9}).")
         run = self._run
         message = Message(topic, run.state.step if run else 0, {name: plain(value) for name, value in values.items()})
-        if self._open:
-            self._deliver(message)
-        elif run is None or run.active or self._last_ending is None:
-            self._tell_subscribers(message)
-            self._early.append(message)
-        else:  # the run is over, so its sinks must open once more
-            self._start(run, {**introduction(run), "resumed": True, "rewound_from": None})
-            self._deliver(message)
-            self._end(run, self._last_ending)
+        reopens = run is not None and not run.active and not self._dispatcher.is_open
+        if run is None or not reopens or self._last_ending is None:
+            self._dispatcher.send(message)
+            return
+        self._start(run, {**introduction(run), "resumed": True, "rewound_from": None})
+        self._dispatcher.send(message)
+        self._end(run, self._last_ending)
 
     def watch(self, evaluator: IgniteEngine, prefix: str = "valid") -> None:
         """Publish an ignite evaluator's metrics as `<prefix>/<name>` whenever it completes."""
@@ -82,7 +77,10 @@ class EventBus(Handler):
 
     def _wire(self, run: Run) -> None:
         self._run = run
-        run.wiring.audience.append(lambda topic, step, values: self._queue.append(Message(topic, step, values)))
+        run.wiring.audience.append(self._enqueue)
+
+    def _enqueue(self, topic: str, step: int, values: dict[str, Any]) -> None:
+        self._queue.append(Message(topic, step, {name: plain(value) for name, value in values.items()}))
 
     @on(Events.STARTED, phase=Phase.SYNC)
     def open(self, engine: Engine) -> None:
@@ -102,25 +100,16 @@ class EventBus(Handler):
         self._end(run, outcome(run, None))
 
     def _start(self, run: Run, values: dict[str, Any]) -> None:
-        message, started = Message("run_started", run.state.step, values), []
-        try:
-            for sink in self.sinks if run.state.layout.rank == 0 else ():
-                sink.receive(message)  # a sink that cannot open stops the run, before its first step
-                started.append(sink)
-        except BaseException as error:
-            for sink in started:
-                self._guarded(sink.receive, Message("run_ended", run.state.step, outcome(run, error)))
-            raise
-        self._open = True
-        self._tell_subscribers(message)
-        early, self._early = self._early, []
-        for message in early:
-            self._tell_sinks(message)
+        step = run.state.step
+        self._dispatcher.silent = run.state.layout.rank > 0
+        self._dispatcher.open(
+            Message("run_started", step, values), lambda error: Message("run_ended", step, outcome(run, error))
+        )
 
     def _end(self, run: Run, values: dict[str, Any]) -> None:
-        self._flush()
-        self._open, self._last_ending = False, values
-        self._deliver(Message("run_ended", run.state.step, values))
+        self.report(run.engine)
+        self._last_ending = values
+        self._dispatcher.close(Message("run_ended", run.state.step, values))
 
     @on(Events.GRADIENTS_READY, phase=Phase.AGREE)
     def measure_gradients(self, engine: Engine) -> None:
@@ -143,7 +132,7 @@ class EventBus(Handler):
             return
         assert self._run is not None
         values: dict[str, Any] = {"epoch": state.epoch}
-        for name, mean in pooled(gather_json(state.layout, self._losses.totals())).items():
+        for name, mean in self._losses.over_ranks(state.layout).items():
             values["train/" + name] = mean
         if "train/loss" in values:
             self._add_running_average(values)
@@ -167,40 +156,9 @@ class EventBus(Handler):
 
     @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.REPORT)
     @on(PrivateEvents.RUN_ENDING, phase=Phase.REPORT)
-    def report(self, engine: Engine) -> None:
-        if self._queue:
-            self._flush()
-
-    def _flush(self) -> None:
-        queue, self._queue = self._queue, []
-        for message in queue:
-            if message.topic == "validation":
-                message = Message(message.topic, message.step, {k: plain(v) for k, v in message.values.items()})
-            self._deliver(message)
-
-    def _deliver(self, message: Message) -> None:
-        self._tell_sinks(message)
-        self._tell_subscribers(message)
-
-    def _tell_sinks(self, message: Message) -> None:
-        for sink in self.sinks:
-            self._guarded(sink.receive, message)
-
-    def _tell_subscribers(self, message: Message) -> None:
-        if self._subscribers:
-            for fn in (*self._subscribers.get(message.topic, ()), *self._subscribers.get("*", ())):
-                self._guarded(fn, message)
-
-    def _guarded(self, receiver: Callable[[Message], Any], message: Message) -> None:
-        if self._run is not None and self._run.state.layout.rank:
-            return
-        try:
-            receiver(message)
-        except Exception as error:
-            if receiver not in self._failed:
-                self._failed.append(receiver)
-                name = getattr(receiver, "__qualname__", type(receiver).__name__)
-                warn(f"{name} raised {error!r} on {message.topic}. Training goes on, and this is said only once.")
+    def report(self, engine: IgniteEngine) -> None:
+        while self._queue:
+            self._dispatcher.send(self._queue.pop(0))
 
     def state_dict(self) -> dict[str, Any]:
         return {"losses": self._losses.totals(), "steps": self._steps, "smoothed": self._smoothed}

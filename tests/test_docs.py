@@ -1,0 +1,42 @@
+import inspect
+import re
+import runpy
+from pathlib import Path
+
+import ignite.engine
+import pytest
+
+from tests.test_api import public_objects
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {
+    f"{page.name}-{index}": code
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_the_code_runs(block):
+    Path("block.py").write_text(BLOCKS[block])
+    names = runpy.run_path("block.py", run_name="__main__")
+    for engine in [value for value in names.values() if isinstance(value, ignite.engine.Engine)]:
+        assert engine.state.iteration > 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_public_name_and_option_is_in_the_docs():
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
+    for name, value in public_objects().items():
+        options = inspect.signature(value).parameters if ".handlers." in name or name[-7:] == "Trainer" else ()
+        assert {name.split(".")[-1], *options} <= words, name
