@@ -79,7 +79,7 @@ def _summary(manifest: Manifest, best: list[int]) -> str:
         f"{name}={value:.6g}" for name, value in manifest.scores.items() if name in (manifest.ranked_by or [name])
     ]
     kind = "weights only" if manifest.weights_only else "resumable"
-    columns = ["ok", f"{kind:12}", f"{size:9.2f} MB", f"ranks={manifest.ranks[0]}", *scores[:3]]
+    columns = ["ok", f"{kind:12}", f"{size:9.2f} MB", f"ranks={manifest.ranks['world']}", *scores[:3]]
     return "  ".join([*columns, *(["best"] if manifest.step in best else [])])
 
 

@@ -3,6 +3,7 @@
 import enum
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ def signature(function):
     parameters = [
         p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values() if p.name != "self"
     ]
-    return str(inspect.Signature(parameters))
+    return re.sub(" at 0x[0-9a-f]+", "", str(inspect.Signature(parameters)))
 
 
 def members(cls):
@@ -39,7 +40,7 @@ def api():
     for name, value in public_objects().items():
         if value is Events or isinstance(value, enum.EnumType):
             yield from (f"{name}.{member.name}" for member in value)
-        elif isinstance(value, type):
+        elif isinstance(value, type) and value.__name__ == name.split(".")[-1]:
             own = value.__init__.__module__.startswith("camshaft") if inspect.isfunction(value.__init__) else False
             yield name + (signature(value.__init__) if own else "")
             yield from (f"{name}.{method}{signature(function)}" for method, function in members(value))

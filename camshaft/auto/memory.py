@@ -138,7 +138,7 @@ def _traced_peak(step: TrainStep, batch: Any, autocast: torch.dtype | None, grad
             prediction, target = step.forward(model, batch)
             result = (loss[0] if loss else step.loss_fn)(prediction, target)
         (result.value if isinstance(result, Loss) else result).backward()
-    return tracker.peak
+    return int(tracker.peak)
 
 
 def _rough_activations(model: nn.Module, batch: Any, autocast: torch.dtype | None) -> int:

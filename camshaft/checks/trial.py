@@ -9,7 +9,6 @@ import torch
 from ignite.engine import Engine as IgniteEngine
 from torch import Tensor
 
-from camshaft.core.handler import Handler
 from camshaft.core.ignite_internals import remove_listeners
 from camshaft.core.notices import printable
 from camshaft.core.prepare import prepare
@@ -43,21 +42,18 @@ class PromiseReport:
         )
 
 
-def built(build: Build, *without: type[Handler]) -> tuple[Run, Any]:
+def built(build: Build) -> tuple[Run, Any]:
     """A fresh engine from a fixed seed, with nothing left on it that writes to the user's files or servers."""
     if launch().world_size > 1:
         raise RuntimeError("The checks run in one process. Start them with python, not torchrun.")
-    randomness.seed_host(0)
-    torch.manual_seed(0)
+    randomness.seed_all(0)
     made = build()
     if not isinstance(made, tuple) or len(made) != 2 or not isinstance(made[0], IgniteEngine):
         raise TypeError("build() must make a new model and engine each time, and return (engine, data).")
     run = prepare(made[0])
     if run.id or not run.state.optimizers:
         raise ValueError("build() must return a new engine that trains: one with a TrainStep, or an adopted one.")
-    for handler in [
-        each for each in run.wiring.handlers if isinstance(each, (Checkpoint, EventBus, Profile, *without))
-    ]:
+    for handler in [each for each in run.wiring.handlers if isinstance(each, Checkpoint | EventBus | Profile)]:
         remove_listeners(run.engine, handler)
         run.wiring.handlers.remove(handler)
         run.wiring.claims = {claim: name for claim, name in run.wiring.claims.items() if name != handler.name}

@@ -1,5 +1,6 @@
 """One small collective in which the ranks settle everything that any of them asked for."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -24,14 +25,15 @@ class Agreement:
     def __init__(self) -> None:
         self.asked = Requests()
         self.agreed = Requests()
+        self._sent_plan = 0
         self._sums: Callable[[], list[float]] | None = None
 
     def start(self, state: State, feed: Feed | None, *, totals: bool, point: int = 0) -> None:
         """Send this rank's side early, so that the exchange overlaps with other work. `reach` must follow."""
         window, asked = state.window, self.asked
         wishes = [asked.stop, asked.end, asked.end_epoch, asked.save, window.is_open and window.skipped]
-        asked.end_epoch = asked.save = False
-        numbers = [*_own_numbers(state, feed, totals), _place(state, point), *map(bool, wishes)]
+        asked.end_epoch, asked.save, self._sent_plan = False, False, _plan(state)
+        numbers = [*_own_numbers(state, feed, totals), _place(state, point), self._sent_plan, *map(bool, wishes)]
         self._sums = start_adding_up(state.layout, numbers)
 
     def reach(self, state: State, feed: Feed | None, *, totals: bool = False, point: int = 0) -> None:
@@ -52,11 +54,16 @@ class Agreement:
     def _finish(self, state: State, point: int) -> tuple[float, float, float]:
         assert self._sums is not None
         sums, self._sums = self._sums, None
-        count, samples, more, places, stop, end, end_epoch, save, skip = sums()
+        count, samples, more, places, plans, stop, end, end_epoch, save, skip = sums()
         if places != _place(state, point) * state.layout.world_size:
             raise RuntimeError(
                 "The ranks are out of step: an optimizer stepped on some and not on others. A GradScaler "
                 "in the step function does that; use TrainStep with MixedPrecision('fp16') instead."
+            )
+        if plans != self._sent_plan * state.layout.world_size:
+            raise RuntimeError(
+                "The ranks have different learning rates or limits, so their models would drift apart. "
+                "Look for a schedule or a limit that is made from a length that differs between ranks."
             )
         asked, agreed = self.asked, self.agreed
         agreed.stop = agreed.stop or ((asked.stop or "another rank asked to stop") if stop else None)
@@ -79,3 +86,10 @@ def _own_numbers(state: State, feed: Feed | None, totals: bool) -> tuple[float, 
 
 def _place(state: State, point: int) -> float:
     return float(state.step * 64 + point)
+
+
+def _plan(state: State) -> int:
+    """A checksum of what must be the same on all ranks."""
+    rates = [group.get("lr") for optimizer in state.optimizers for group in optimizer.param_groups]
+    known = [rate for rate in rates if isinstance(rate, float)]  # a tensor would have to be waited for
+    return zlib.crc32(repr([known, state.max_steps, state.max_epochs, state.max_iters]).encode())

@@ -12,7 +12,7 @@ from camshaft.core.ignite_internals import process_function
 from camshaft.core.options import check_integer
 from camshaft.core.prepare import attach_all, lacking, prepare
 from camshaft.core.state import State
-from camshaft.data.readers import Nothing
+from camshaft.data.reader import Nothing
 
 
 class Engine(IgniteEngine):

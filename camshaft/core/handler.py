@@ -10,6 +10,7 @@ from camshaft.core.events import Phase
 from camshaft.core.foreign import USE_TRAIN_STEP, ForeignStep
 from camshaft.core.ignite_internals import listen
 from camshaft.core.prepare import prepare
+from camshaft.core.ranks import foretell_layout
 from camshaft.core.run import Run
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -71,6 +72,7 @@ class Handler:
                 )
         self._check_name(run)
         self._wire(run)
+        foretell_layout(run.state, run.wiring)
         run.wiring.claims.update(dict.fromkeys(claims, self.name))
         run.wiring.handlers.append(self)
         marks: dict[str, list[tuple[Any, Phase]]] = {}

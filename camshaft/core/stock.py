@@ -10,7 +10,7 @@ from camshaft.core import ignite_internals as internals
 from camshaft.core.events import Events, Phase
 from camshaft.core.run import Run
 from camshaft.data.inspection import length_of
-from camshaft.data.readers import Nothing
+from camshaft.data.reader import Nothing
 
 
 class StockLoop:

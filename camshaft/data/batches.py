@@ -98,10 +98,11 @@ def _moves_itself(value: Any) -> bool:
     return callable(getattr(value, "to", None)) and not hasattr(value, "__array_interface__")
 
 
-def has_self_moving_parts(batch: Any) -> bool:
+def is_plainly_on_host(batch: Any) -> bool:
+    """Whether all that would move are tensors that are still on the host."""
     leaves: list[Any] = []
     map_leaves(batch, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
-    return any(_moves_itself(leaf) for leaf in leaves if not isinstance(leaf, Tensor))
+    return all(leaf.is_cpu if isinstance(leaf, Tensor) else not _moves_itself(leaf) for leaf in leaves)
 
 
 def batch_size(batch: Any) -> int | None:
@@ -122,11 +123,11 @@ def batch_size(batch: Any) -> int | None:
 def fingerprint(value: Any, *, sample: int | None = None) -> int | None:
     """A checksum of the tensors in `value`, or None if it has none.
 
-    With `sample`, it covers about that many elements of each host tensor, which is cheap.
+    With `sample`, it covers about that many elements of each tensor, which is cheap.
     """
     checksum = None
     for tensor in tensors_in(value):
-        if tensor.layout != torch.strided or tensor.is_nested or (sample and not tensor.is_cpu):
+        if tensor.layout != torch.strided or tensor.is_nested:
             continue
         flat = tensor.detach().reshape(-1)
         if sample:

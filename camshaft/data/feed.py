@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from camshaft.data import inspection
-from camshaft.data.readers import END, reader_for, warn_inexact
+from camshaft.data.reader import END, warn_inexact
+from camshaft.data.resuming import reader_for
 from camshaft.distributed.collectives import add_up, gather_json
 from camshaft.distributed.layout import Layout
 
@@ -36,11 +37,13 @@ class Feed:
         self.done = 0
         self.length: int | None = None
         self.filler = False
+        #: Whether a rank that has no batch at all gets END as its filler, and no error.
+        self.may_idle = False
         self._any_batch: Any = END
 
     def expected_length(self) -> int | None:
         """The iterations in a whole epoch. Collective."""
-        return self.epoch_length or self._common(gather_json(self.layout, inspection.length_of(self.reader.data)))
+        return self.epoch_length or self._common(gather_json(self.layout, self.reader.length()))
 
     def _common(self, lengths: list[int | None]) -> int | None:
         known = [length for length in lengths if length is not None]
@@ -83,10 +86,12 @@ class Feed:
             self._open()
         alone = self.layout.world_size == 1
         batch = END if not alone and reader.left() == 0 else reader.next()
-        if batch is END and self.epoch_length is not None:
+        if batch is END and self.epoch_length is not None and not reader.sits_out():
             reader.close()
             self._open()
             batch = reader.next()
+            if batch is END and not reader.sits_out():
+                raise ValueError("The data is empty, or was used up and cannot start again.")
         self.done += 1
         self.filler = batch is END
         if self.filler:
@@ -104,13 +109,12 @@ class Feed:
         self.reader.open()
 
     def _filler_batch(self) -> Any:
-        if self.epoch_length is not None:
-            raise ValueError("The data is empty, or was used up and cannot start again.")
         if self.layout.world_size == 1 or self.reader.left():
             raise self._wrong_length(f"ended after {self.reader.taken}")
+        self.reader.taken += self.reader.sits_out()
         if self._any_batch is END:
             self._any_batch = self.reader.any_batch()
-        if self._any_batch is END:
+        if self._any_batch is END and not self.may_idle:
             raise ValueError(
                 f"Rank {self.layout.rank} has no batch at all, so it cannot take part. Give every rank "
                 "some data, use fewer ranks, or use camshaft.Loader, which lends such a rank a batch."
@@ -132,7 +136,7 @@ class Feed:
         # Run the iterator to its end, as a for loop does: a sampler may draw once more there.
         if reader.left() == 0 and reader.next() is not END:
             raise self._wrong_length("has more")
-        if self.epoch_length is None or cut_short or reader.left() == 0:
+        if self.epoch_length is None or cut_short or (reader.left() == 0 and not reader.sits_out()):
             reader.close()
 
     def position(self) -> dict[str, Any]:
@@ -152,9 +156,10 @@ class Feed:
             self.next()
 
 
-def whole_pass(data: Any, layout: Layout) -> Iterator[tuple[Any, bool]]:
+def whole_pass(data: Any, layout: Layout, *, may_idle: bool) -> Iterator[tuple[Any, bool]]:
     """Each batch of one pass, and whether it is a filler. The ranks of `layout` go in step."""
     feed = Feed(data, layout)
+    feed.may_idle = may_idle
     feed.measure()
     while True:
         if feed.length is None:
@@ -162,5 +167,6 @@ def whole_pass(data: Any, layout: Layout) -> Iterator[tuple[Any, bool]]:
             feed.settle(int(more if layout.world_size == 1 else add_up(layout, [more])[0]))
         if feed.done == feed.length:
             break
-        yield feed.next(), feed.filler
+        if (batch := feed.next()) is not END:
+            yield batch, feed.filler
     feed.end_epoch()

@@ -1,11 +1,13 @@
 """What can be told about data from the outside."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from camshaft.data import randomness
 
 
 def length_of(data: Any) -> int | None:
@@ -40,9 +42,15 @@ def set_epoch(data: Any, epoch: int) -> None:
             member.set_epoch(epoch)
 
 
-def own_generators(data: Any) -> list[torch.Generator]:
-    found = [getattr(member, "generator", None) for member in _members(data)]
-    return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
+def own_generators(data: Any) -> list[randomness.Generator]:
+    """Those that the data, its samplers and its datasets hold as attributes."""
+    owners, dataset = _members(data), getattr(data, "dataset", None)
+    while dataset is not None and all(dataset is not owner for owner in owners):
+        owners.append(dataset)
+        dataset = getattr(dataset, "dataset", None)  # as in a Subset
+    values = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
+    found = [v for v in values if isinstance(v, randomness.Generator) and not isinstance(v, random.SystemRandom)]
+    return list({id(generator): generator for generator in found}.values())
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A data loader whose every batch follows from the seed, the epoch and the position."""
 
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -55,6 +56,7 @@ class Loader:
         self.seed = seed
         self.drop_last = drop_last
         self._epoch = 0
+        self._told_for: int | None = None
         self._orders = _Orders(batch_size)
         self._batches = _Batches(dataset, dataloader_options.pop("collate_fn", None) or default_collate, seed)
         self._workers: DataLoader[Any] = DataLoader(
@@ -73,7 +75,9 @@ class Loader:
         self._epoch = epoch
 
     def __len__(self) -> int:
-        return len(self._starts(0))
+        """The iterations in an epoch. It is the same on all ranks, though some may lack a last batch."""
+        self._told_for = current_layout().data_size
+        return Dealer(self).rounds_left(0)
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(0)
@@ -107,6 +111,18 @@ class Dealer:
 
     def batches_left(self, samples_done: int) -> int:
         return len(self._loader._starts(samples_done))
+
+    def rounds_left(self, samples_done: int) -> int:
+        return self.rounds_in(self._loader._usable(samples_done) - samples_done)
+
+    def check_told_length(self) -> None:
+        told_for, ranks = self._loader._told_for, current_layout().data_size
+        if told_for not in (None, ranks):
+            warnings.warn(
+                f"len(loader) was taken for {told_for} data ranks, but the run has {ranks}. "
+                "Take it after attaching EnsembleGather and TensorParallel.",
+                stacklevel=2,
+            )
 
     def samples_in(self, rounds: int) -> int:
         return rounds * self._loader.batch_size * current_layout().data_size

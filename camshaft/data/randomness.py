@@ -47,6 +47,30 @@ def seed_host(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
+def seed_all(seed: int) -> None:
+    seed_host(seed)
+    torch.manual_seed(seed)  # the devices' generators too
+
+
+#: A generator that some object keeps for itself.
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+
+
+def state_of(generator: Generator) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
 def derive_seed(*numbers: object) -> int:
     """Hashed, since with `seed + rank` two runs of neighbouring seeds would share streams."""
     digest = hashlib.blake2b(",".join(map(str, numbers)).encode(), digest_size=8).digest()

@@ -45,11 +45,15 @@ def workers_ignoring(signals: Sequence[int]) -> Iterator[None]:
     def start_workers(loader: DataLoader[Any]) -> Any:
         if not loader.num_workers:
             return original(loader)
+        if loader._iterator is not None and not hasattr(loader._iterator, "ignores_signals"):
+            loader._iterator = None  # persistent workers from before the run
         users_own = loader.worker_init_fn
         loader.worker_init_fn = _StartWorker(signals, users_own)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)  # inherited, until the worker is ready
         try:
-            return original(loader)
+            iterator: Any = original(loader)
+            iterator.ignores_signals = True
+            return iterator
         finally:
             loader.worker_init_fn = users_own
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -69,10 +69,14 @@ class Layout:
 
     def _view(self, **sizes: int) -> DeviceMesh:
         shape, names = tuple(sizes.values()), tuple(sizes)
-        return made_once(
-            (self.device_type, shape, names),
-            lambda: init_device_mesh(self.device_type, shape, mesh_dim_names=names),
-        )
+
+        def make() -> DeviceMesh:
+            mesh = init_device_mesh(self.device_type, shape, mesh_dim_names=names)
+            for group in mesh.get_all_groups():
+                group.set_timeout(timedelta(seconds=self.timeout))
+            return mesh
+
+        return made_once((self.device_type, shape, names), make)
 
     def host_group(self, purpose: str = "control") -> dist.ProcessGroup:
         """All ranks over gloo. Talking through it never waits for a device's queue."""

@@ -21,6 +21,7 @@ from camshaft.core.run import Run
 from camshaft.core.score import Score
 from camshaft.core.summary import plain_numbers
 from camshaft.distributed.collectives import gather_json
+from camshaft.storage import restoring
 from camshaft.storage.choosing import choose, on_first_rank, settle
 from camshaft.storage.contents import Contents
 from camshaft.storage.errors import CheckpointError
@@ -88,6 +89,7 @@ class Checkpoint(Handler):
         self._score = None if score is None else Score(score, mode)
         self._folder = RunFolder(self.directory.expanduser().absolute())
         self._has_run = self._due = False
+        self._demanded_in = -1
         self._saved: tuple[Any, ...] | None = None
         self._scores: tuple[int, dict[str, float]] = -1, {}
 
@@ -112,6 +114,14 @@ class Checkpoint(Handler):
             self._take_snapshot()
             if not self._collect(wait=True):
                 raise CheckpointError(f"Step {state.step} was not saved, since its weights are not finite.")
+        # Handlers that have not yet had their turn in this iteration, such as a schedule, will change the state.
+        self._demanded_in = state.iteration
+        if self._run.engine.last_event_name not in (
+            Events.ITERATION_COMPLETED,
+            Events.EPOCH_COMPLETED,
+            Events.COMPLETED,
+        ):
+            self._saved = None
         return self._folder.step_path(state.step)
 
     def request_save(self) -> None:
@@ -152,9 +162,9 @@ class Checkpoint(Handler):
         state.run_contexts.enter_context(self._holding_the_folder())
         # The user's choice is for the first run; a second on this engine follows on from it.
         choice = choose(self._folder, state.layout, True if self._has_run else self.resume)
-        self._saved, self._scores, self._due = None, (-1, {}), False
+        self._saved, self._scores, self._due, self._demanded_in = None, (-1, {}), False, -1
         if choice.reader is not None:
-            self._contents.restore(choice.reader, self.leave_out)
+            restoring.restore(self._contents, choice.reader, self.leave_out)
             self._saved, self._scores = self._moment(), (state.step, choice.reader.manifest.scores)
         run_id, run.rewound_from = on_first_rank(state.layout, lambda: settle(self._folder, choice))
         run.id, self._has_run = run_id or run.id, True
@@ -192,16 +202,17 @@ class Checkpoint(Handler):
         if state.window.is_open:
             return
         self._due |= agreed.save or state.stop_reason is not None or self.when.due(state)
+        self._due |= self._demanded_in == state.iteration
         agreed.save = False
         if not state.last_in_epoch:  # otherwise after EPOCH_COMPLETED, so that a resume need not repeat that
-            self.save_if_due(engine)
+            self._save_if_due(engine)
 
     @on(Events.EPOCH_COMPLETED | Events.TERMINATE_SINGLE_EPOCH, phase=Phase.SAVE)
     def save_after_epoch(self, engine: Engine, iter_counter: int = 0) -> None:
         if not engine.state._in_epoch:
-            self.save_if_due(engine)
+            self._save_if_due(engine)
 
-    def save_if_due(self, engine: Engine) -> None:
+    def _save_if_due(self, engine: Engine) -> None:
         if self._due and self._saved != self._moment():
             self._take_snapshot()
         self._due = False
@@ -214,12 +225,12 @@ class Checkpoint(Handler):
     @on(Events.EPOCH_STARTED, phase=Phase.SAVE)
     def save_the_baseline(self, engine: Engine) -> None:
         if not engine.state.iteration:
-            self.save_if_due(engine)
+            self._save_if_due(engine)
 
     @on(PrivateEvents.RUN_ENDING, phase=Phase.SAVE)
     def save_at_the_end(self, engine: Engine) -> None:
         self._due |= engine.state.iteration > 0
-        self.save_if_due(engine)
+        self._save_if_due(engine)
         self._collect(wait=True)
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.SAVE)

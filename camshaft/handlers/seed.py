@@ -1,12 +1,10 @@
 """Seeding."""
 
-import torch
-
 from camshaft.core.engine import Engine
 from camshaft.core.events import Events, Phase
 from camshaft.core.handler import Handler, on
 from camshaft.core.options import check_integer
-from camshaft.data.randomness import derive_seed, seed_host
+from camshaft.data.randomness import derive_seed, seed_all
 
 
 class Seed(Handler):
@@ -26,6 +24,4 @@ class Seed(Handler):
     @on(Events.STARTED, phase=Phase.SEED)
     def seed(self, engine: Engine) -> None:
         replica = engine.state.layout.replica
-        seed = derive_seed(self.n, replica) if replica else int(self.n)
-        seed_host(seed)
-        torch.manual_seed(seed)  # the devices' generators too
+        seed_all(derive_seed(self.n, replica) if replica else int(self.n))

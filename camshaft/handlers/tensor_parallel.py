@@ -61,9 +61,7 @@ class TensorParallel(Handler):
         if self._applied and not engine.state.resumed:
             peers = self._of_peers(engine, [fingerprint(torch.get_rng_state()), torch.initial_seed()])
             if any(peer != peers[0] for peer in peers):
-                seed = randomness.derive_seed(*peers[0])
-                randomness.seed_host(seed)
-                torch.manual_seed(seed)
+                randomness.seed_all(randomness.derive_seed(*peers[0]))
 
     @on(Events.ITERATION_STARTED, phase=Phase.SYNC)
     def compare_batches(self, engine: Engine) -> None:

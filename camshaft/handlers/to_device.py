@@ -10,8 +10,8 @@ from camshaft.core.events import Events, Phase, PrivateEvents
 from camshaft.core.handler import Handler, on
 from camshaft.core.run import Run, run_of
 from camshaft.core.trainee import modules_of
-from camshaft.data.batches import has_self_moving_parts, move, tensors_in
-from camshaft.data.readers import END
+from camshaft.data.batches import is_plainly_on_host, move, tensors_in
+from camshaft.data.reader import END
 from camshaft.distributed.devices import resolve_device
 
 
@@ -77,8 +77,9 @@ class ToDevice(Handler):
         if self._side_stream is None:
             return
         upcoming = run_of(engine).feed.reader.upcoming
-        # An object that moves itself hides its tensors from record_stream.
-        if upcoming is not END and not has_self_moving_parts(upcoming):
+        # An object that moves itself hides its tensors from record_stream, and what is on
+        # the device already may still be being computed on the main stream.
+        if upcoming is not END and is_plainly_on_host(upcoming):
             with torch.cuda.stream(self._side_stream):
                 self._ahead = upcoming, *self._move(upcoming)
 

@@ -25,7 +25,6 @@ from camshaft.core.wiring import Validation
 from camshaft.data import inspection, randomness
 from camshaft.data.feed import whole_pass
 from camshaft.distributed.collectives import gather_json
-from camshaft.distributed.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -141,13 +140,13 @@ class Validate(Handler):
     def _measure(self, run: Run, key: str, each: ValidationSet) -> dict[str, Any]:
         state, metrics = run.state, {**self.metrics, **(each.metrics or {})}
         tally, batches = Tally(metrics, state.device), 0
-        # Only a sharded or wrapped model talks to other data ranks in its forward pass.
-        layout = state.layout if synced_by_user(state.model) else Layout()
+        may_idle = not synced_by_user(state.model)  # a sharded model needs every rank in every forward pass
         with ExitStack() as stack:
             stack.enter_context(inspection.without_padding(each.data))
             for generator in inspection.own_generators(each.data):
-                stack.callback(generator.set_state, generator.get_state())
-            for state.batch, state.filler in whole_pass(each.data, layout):
+                stack.callback(randomness.set_state, generator, randomness.state_of(generator))
+            for batch, filler in whole_pass(each.data, state.layout, may_idle=may_idle):
+                state.batch, state.filler = batch, filler
                 run.fire(PrivateEvents.VALIDATION_BATCH_READ)
                 batches += not state.filler
                 for label, scored in run.step._evaluate(run, each.forward, each.loss_fn):

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -106,14 +107,16 @@ def average_gradients(state: State, parameters: Iterable[Tensor]) -> None:
     if not trained:
         return
     layout = state.layout
-    group = None if layout.tensor_size == 1 else layout.weight_mesh.get_group("shard")
+    groups = [None] if layout.tensor_size == 1 else [layout.weight_mesh.get_group(d) for d in ("shard", "replicate")]
     for parameter in trained:
         if parameter.grad is not None and parameter.grad.is_sparse:
             raise ValueError("Sparse gradients can be synchronised only with a TrainStep and GradientSync.")
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained]
     # A parameter that no rank used must keep no gradient, or weight decay would move it.
-    used = torch.tensor([p.grad is not None for p in trained], dtype=gradients[0].real.dtype, device=state.device)
-    collectives.average([*map(local, gradients), used], group)
+    used = torch.tensor([p.grad is not None for p in trained], dtype=gradients[0].real.dtype)
+    used = used.to(state.device, non_blocking=True)
+    for group in [group for group in groups if dist.get_world_size(group) > 1]:
+        collectives.average([*map(local, gradients), used], group)
     for index, parameter in enumerate(trained):
         if parameter.grad is None and used[index]:
             parameter.grad = gradients[index]

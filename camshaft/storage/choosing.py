@@ -15,6 +15,8 @@ from camshaft.storage.reading import Reader
 
 T = TypeVar("T")
 
+_ONLY_WEIGHTS = "Only its weights were kept."
+
 
 class Choice(NamedTuple):
     reader: Reader | None
@@ -62,7 +64,7 @@ def _problem(folder: RunFolder, step: int, layout: Layout) -> str | None:
         if manifest.step != step:
             raise Damaged(f"It holds step {manifest.step}.")
         if manifest.weights_only:
-            return "Only its weights were kept."
+            return _ONLY_WEIGHTS
         verify(path, manifest, sorted(manifest.files)[layout.rank :: layout.world_size])
     except Damaged as error:
         return str(error)
@@ -74,16 +76,17 @@ def settle(folder: RunFolder, choice: Choice) -> tuple[str | None, str | None]:
     manifest = None if choice.reader is None else choice.reader.manifest
     run_id = None if manifest is None else folder.run_id_of(manifest)
     rewound_from = None
-    if choice.damaged:
-        place = folder.set_aside(list(choice.damaged), "damaged")
-        for step, problem in choice.damaged.items():
+    damaged = {step: problem for step, problem in choice.damaged.items() if problem != _ONLY_WEIGHTS}
+    if damaged:
+        place = folder.set_aside(list(damaged), "damaged")
+        for step, problem in damaged.items():
             warn(f"The checkpoint of step {step} is damaged, and is now in {place}. {problem}")
     if manifest is not None and choice.passed_over:
         run_id, rewound_from = uuid.uuid4().hex, run_id
         folder.note_rewind(manifest, run_id)
-    if choice.passed_over:
-        place = folder.set_aside(choice.passed_over, "earlier")
-        warn(f"The checkpoints of steps {sorted(choice.passed_over)} are not resumed, and are now in {place}.")
+    if later := sorted({*choice.passed_over, *choice.damaged} - set(damaged)):
+        place = folder.set_aside(later, "earlier")
+        warn(f"The checkpoints of steps {later} are not resumed, and are now in {place}.")
     folder.manifests = readable_manifests(folder)
     return run_id, rewound_from
 

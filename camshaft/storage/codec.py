@@ -1,6 +1,5 @@
 """State as JSON, with its tensors kept aside. Decoding builds only the types listed here."""
 
-import base64
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ MAX_DEPTH = 32
 
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_SPARSE_LAYOUTS = {str(layout): layout for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)}
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
@@ -28,12 +28,13 @@ def encode(value: Any, put: Callable[[Tensor, str], Any], path: str = "", depth:
     def inner(item: Any, key: object) -> Any:
         return encode(item, put, f"{path}/{key}" if path else str(key), depth + 1)
 
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        return {"sparse": _sparse_parts(value, put, path)}
     if isinstance(value, Tensor):
         return {"tensor": put(value, path)}
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
-        data = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
-        return {"numpy": [value.dtype.str, shape, put(data, path)]}
+        return {"numpy": [value.dtype.str, shape, put(_as_tensor(value.tobytes()), path)]}
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:
@@ -49,7 +50,7 @@ def encode(value: Any, put: Callable[[Tensor, str], Any], path: str = "", depth:
     if isinstance(value, deque):
         return {"deque": [value.maxlen, inner(list(value), "items")]}
     if isinstance(value, bytes):
-        return {"bytes": base64.b64encode(value).decode()}
+        return {"bytes": put(_as_tensor(value), path)}
     if isinstance(value, complex):
         return {"complex": [repr(value.real), repr(value.imag)]}
     for tag, kind in (("dtype", torch.dtype), ("device", torch.device), ("path", PurePath)):
@@ -59,6 +60,31 @@ def encode(value: Any, put: Callable[[Tensor, str], Any], path: str = "", depth:
         f"{path} is a {type(value).__name__}, which cannot be saved without pickle. A state_dict may hold tensors, "
         "arrays, numbers, text and bytes, in lists, tuples, sets and dicts."
     )
+
+
+def _as_tensor(raw: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(bytearray(raw), np.uint8))
+
+
+def _sparse_parts(tensor: Tensor, put: Callable[[Tensor, str], Any], path: str) -> dict[str, Any]:
+    if str(tensor.layout) not in _SPARSE_LAYOUTS:
+        raise CheckpointError(f"{path} has the layout {tensor.layout}, which cannot be saved. Keep it as COO or CSR.")
+    listed = tensor.detach().to_sparse()
+    parts = {"indices": put(listed._indices(), f"{path}/indices"), "values": put(listed._values(), f"{path}/values")}
+    return {**parts, "shape": list(tensor.shape), "coalesced": listed.is_coalesced(), "layout": str(tensor.layout)}
+
+
+def _sparse(body: dict[str, Any], get: Callable[[Any], Any]) -> Tensor:
+    indices, values = _read(get(body["indices"])), _read(get(body["values"]))
+    listed = torch.sparse_coo_tensor(
+        indices, values, body["shape"], is_coalesced=body["coalesced"], check_invariants=True
+    )
+    return listed.to_sparse(layout=_SPARSE_LAYOUTS[body["layout"]])
+
+
+def _read(stored: Any) -> Tensor:
+    tensor: Tensor = stored if isinstance(stored, Tensor) else stored.read()
+    return tensor
 
 
 def decode(node: Any, get: Callable[[Any], Any], depth: int = 0) -> Any:
@@ -90,9 +116,10 @@ def _decode(node: Any, get: Callable[[Any], Any], depth: int) -> Any:
     decoders: dict[str, Callable[[], Any]] = {
         "tensor": lambda: get(body),
         "numpy": lambda: _array(body[0], body[1], get(body[2])),
+        "sparse": lambda: _sparse(body, get),
         "float": lambda: float(body),
         "deque": lambda: deque(inner(body[1]), body[0]),
-        "bytes": lambda: base64.b64decode(body),
+        "bytes": lambda: _read(get(body)).numpy().tobytes(),
         "complex": lambda: complex(float(body[0]), float(body[1])),
         "dtype": lambda: _DTYPES[body],
         "device": lambda: torch.device(body),
@@ -102,7 +129,7 @@ def _decode(node: Any, get: Callable[[Any], Any], depth: int) -> Any:
 
 
 def _array(dtype: str, shape: list[int] | None, data: Any) -> Any:
-    raw = (data if isinstance(data, Tensor) else data.read()).numpy().tobytes()
+    raw = _read(data).numpy().tobytes()
     if not np.dtype(dtype).itemsize:  # an empty string
         return np.zeros(shape or (), dtype)[()]
     values = np.frombuffer(raw, np.dtype(dtype)).copy()

@@ -25,8 +25,8 @@ FILE_NAME = re.compile(r"(model|ema|state|local)(?:\.rank_(\d{5,8}))?\.safetenso
 class Manifest:
     step: int
     run_id: str
-    #: The world size, the ensemble size and the tensor-parallel size.
-    ranks: list[int]
+    #: The sizes `world`, `ensemble` and `tensor`.
+    ranks: dict[str, int]
     #: The finite metrics of this step's own validation.
     scores: dict[str, float]
     #: The metric and mode that checkpoints were ranked by, if any.
@@ -47,7 +47,7 @@ class Manifest:
 _TYPES = {
     "step": int,
     "run_id": str,
-    "ranks": list,
+    "ranks": dict,
     "scores": dict,
     "ranked_by": list | None,
     "scored_weights": str,

@@ -43,9 +43,8 @@ def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, 
     keys = {plain_key(key): key for key in own}
     stored = {plain_key(key): value for key, value in stored.items()}
     sized = {k: own[key] for k, key in keys.items() if isinstance(own[key], Tensor) and not is_lazy(own[key])}
-    mismatched = [
-        k for k, tensor in sized.items() if k in stored and tuple(getattr(stored[k], "shape", ())) != tensor.shape
-    ]
+    other_shapes = [k for k, tensor in sized.items() if k in stored and getattr(stored[k], "shape", ()) != tensor.shape]
+    mismatched = [k for k in other_shapes if not _resizes_itself(module, keys[k], sized[k])]
     # A bare file has a tied weight under one of its names only.
     present = {identity(tensor) for k, tensor in sized.items() if k in stored}
     missing = [k for k in keys if k not in stored and not (k in sized and identity(sized[k]) in present)]
@@ -60,3 +59,11 @@ def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, 
             values[key] = value.like(own[key], copy=False) if isinstance(value, Stored) else materialize(value)
     module.load_state_dict(values, strict=False)
     return report
+
+
+def _resizes_itself(module: nn.Module, key: str, tensor: Tensor) -> bool:
+    """As a quantization observer does with its buffers while it loads."""
+    owner = dict(module.named_modules()).get(key.rpartition(".")[0])
+    if owner is None or isinstance(tensor, nn.Parameter) or type(owner).__module__.startswith("torch.nn."):
+        return False
+    return type(owner)._load_from_state_dict is not nn.Module._load_from_state_dict

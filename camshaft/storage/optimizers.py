@@ -41,7 +41,8 @@ def optimizer_state(optimizer: Optimizer, names: Mapping[Tensor, str], chosen: O
         "groups": [
             {**group, "params": [names[parameters[i]] for i in group["params"]]} for group in state["param_groups"]
         ],
-        "state": {names[parameters[index]]: values for index, values in state["state"].items()},
+        "state": {names[parameters[index]]: values for index, values in state["state"].items() if type(index) is int},
+        "other_state": {key: value for key, value in state["state"].items() if type(key) is not int},
         "dtypes": {names[parameter]: parameter.dtype for parameter in parameters},
         "rest": {key: value for key, value in state.items() if key not in ("state", "param_groups")},
     }
@@ -80,7 +81,9 @@ def load_optimizer(
             group["lr"] = torch.as_tensor(group["lr"]).to(live["lr"])
         if index < min(len(chosen), len(in_force)):
             _reconcile(group, chosen[index], in_force[index], left_out)
-    optimizer.load_state_dict({**materialize(saved["rest"]), "state": state, "param_groups": groups})
+    optimizer.load_state_dict(
+        {**materialize(saved["rest"]), "state": {**materialize(saved["other_state"]), **state}, "param_groups": groups}
+    )
     for parameter, index in index_of.items():
         if saved["dtypes"][names[parameter]] == parameter.dtype:
             _undo_casts(optimizer.state.get(parameter, {}), state.get(index, {}))
@@ -91,7 +94,7 @@ def _state_value(value: Any, parameter: Tensor) -> Any:
     if not isinstance(value, Stored) or value.shape != tuple(parameter.shape) or not parameter.ndim:
         return materialize(value)
     tensor = value.like(parameter)
-    if isinstance(tensor, DTensor) or tensor.is_sparse or parameter.is_contiguous():
+    if isinstance(tensor, DTensor) or parameter.is_contiguous():
         return tensor
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)  # fused kernels assume the same strides
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from camshaft.distributed import shards
+from camshaft.distributed.devices import available_devices
 from camshaft.storage import codec
 from camshaft.storage.errors import Damaged
 from camshaft.storage.manifest import FILE_NAME, Manifest
@@ -38,12 +39,17 @@ class Stored:
     def dtype(self) -> torch.dtype:
         return self._mapped(*self._pieces[0]).dtype
 
+    @property
+    def device(self) -> str:
+        """The kind of device that it was on, if there is one here."""
+        kind = self._pieces[0][1].get("device", "cpu")
+        return kind if kind in available_devices() else "cpu"
+
     def read(self, box: shards.Box | None = None, *, copy: bool = True) -> Tensor:
         """Without `copy`, the result may be a view of the mapped file."""
         if box is None and "offset" not in self._pieces[0][1]:
             tensor = self._mapped(*self._pieces[0])
-            sparse = self._pieces[0][1].get("sparse")
-            return tensor.to_sparse(sparse) if sparse else tensor.clone() if copy else tensor
+            return tensor.clone() if copy else tensor
         box = box or [(0, size) for size in self.shape]
         result, filled = torch.empty([stop - start for start, stop in box], dtype=self.dtype, device="cpu"), 0
         for file, note in self._pieces:
@@ -125,11 +131,11 @@ def materialize(tree: Any, template: Any = None) -> Any:
     """Read every tensor, sharded and placed like the one at the same place in `template`."""
     if isinstance(tree, Stored):
         tensor = tree.like(template)
-        return tensor.to(template.device) if isinstance(template, Tensor) else tensor
+        return tensor.to(template.device if isinstance(template, Tensor) else tree.device)
     if isinstance(tree, dict):
         for key, item in tree.items():
             tree[key] = materialize(item, template.get(key) if isinstance(template, Mapping) else None)
-        return tree
+        return defaultdict(template.default_factory, tree) if isinstance(template, defaultdict) else tree
     if isinstance(tree, list | deque) or type(tree) is tuple:
         fits = isinstance(template, list | tuple | deque) and len(template) == len(tree)
         items = [materialize(item, template[index] if fits else None) for index, item in enumerate(tree)]

@@ -80,8 +80,8 @@ class Snapshot:
 
     def _keep(self, part: str, name: str, tensor: Tensor, **note: Any) -> None:
         tensor = tensor.detach()
-        if tensor.is_sparse:
-            tensor, note["sparse"] = tensor.to_dense(), tensor.sparse_dim()
+        if not tensor.is_cpu and part in ("state", "local"):
+            note["device"] = tensor.device.type
         if tensor.dtype == torch.complex128:  # safetensors has no such type
             tensor, note["complex"] = torch.view_as_real(tensor.resolve_conj()), True
         buffer = self._spare.pop((part, name), None)
@@ -97,16 +97,18 @@ class Snapshot:
 
 def identity(tensor: Tensor) -> Any:
     """Equal for two names of one tensor, and different for two views into one storage."""
-    if isinstance(tensor, DTensor) or tensor.is_sparse or not tensor.numel():
+    if isinstance(tensor, DTensor) or tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
+def is_finite(tensor: Tensor, *, allow_infinity: bool = False) -> bool:
+    values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    if values.layout != torch.strided or not values.is_floating_point() or not values.numel() or values.itemsize == 1:
+        return True
+    extremes = torch.stack(torch.aminmax(values))  # NaN shows in both, and nothing large is allocated
+    return not extremes.isnan().any() and (allow_infinity or not extremes.isinf().any())
+
+
 def first_non_finite(snapshot: Snapshot) -> str | None:
-    for name, tensor, may_be_infinite in snapshot.weights:
-        values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        if values.is_floating_point() and values.numel() and values.itemsize > 1:
-            extremes = torch.stack(torch.aminmax(values))  # NaN shows in both, and nothing large is allocated
-            if extremes.isnan().any() or (extremes.isinf().any() and not may_be_infinite):
-                return name
-    return None
+    return next((name for name, tensor, allow in snapshot.weights if not is_finite(tensor, allow_infinity=allow)), None)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -50,8 +51,8 @@ def export(path: Path, target: Path, *, which: str | int = "newest", weights: st
     tensors: dict[str, Tensor] = {}
     seen: set[int] = set()
     for key, value in stored.items():
-        if not isinstance(value, Stored | Tensor):
-            warn(f"{key} is no tensor, so the exported file cannot hold it.")
+        if not isinstance(value, Stored) and getattr(value, "layout", None) != torch.strided:
+            warn(f"{key} is no dense tensor, so the exported file cannot hold it.")
         elif id(value) not in seen:  # a tied weight goes under its first name
             seen.add(id(value))
             tensors[key] = value.read(copy=False) if isinstance(value, Stored) else value

@@ -88,10 +88,10 @@ def bare_scheduler(engine):
 class OwnGenerator(Augmented):
     def __init__(self, seed):
         super().__init__(SAMPLES)
-        self.generator = np.random.default_rng(seed)
+        self.hidden = [np.random.default_rng(seed)]
 
     def __getitem__(self, index):
-        return self.samples[self.generator.integers(18)]
+        return self.samples[self.hidden[0].integers(18)]
 
 
 @pytest.mark.parametrize(

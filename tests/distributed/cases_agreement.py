@@ -124,6 +124,8 @@ def mistakes_are_named():
         weight_engine()[0].run(own_data())
     with pytest.warns(UserWarning, match="same batches"):
         weight_engine(GradientSync())[0].run([gradients(1)])
+    with pytest.raises(RuntimeError, match="different learning rates"):
+        weight_engine(GradientSync(), lr=1.0 + rank())[0].run(own_data())
     with pytest.raises(ValueError, match="peers need the same batches"):
         token_engine(split_layers())[0].run([SAMPLES[rank()]])
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from camshaft import Engine, Events, Loader, TrainStep, load_model
 from camshaft.handlers import EMA, Accumulate, Checkpoint, GradientSync, Seed, Shard
 from tests.distributed.cases_updates import FLAT, GRIDS, SAMPLES, data_ranks
-from tests.distributed.harness import case
+from tests.distributed.harness import case, rank
 from tests.support import Augmented, assert_same, batched, plain_tokens, token_engine, token_loss, token_model, weights
 
 
@@ -74,3 +74,19 @@ def each_piece_is_written_once():
     assert sum(t.numel() for file in files for t in load_file(file).values()) == sum(
         p.numel() for p in token_model().parameters()
     )
+
+
+@case(2)
+def state_that_differs_between_ranks_comes_back_to_each():
+    def run(steps):
+        queue = nn.Linear(2, 2)
+        engine, model = token_engine(GradientSync(), Checkpoint("run", extra={"queue": queue}))
+        engine.add_event_handler(
+            Events.STEP_STARTED,
+            lambda: engine.state.optimizers[0].state[model[0].bias].update(own=torch.tensor(rank())),
+        )
+        engine.run(Loader(SAMPLES, 2), max_steps=steps)
+        return weights(queue), engine.state.optimizers[0].state[model[0].bias]["own"]
+
+    torch.manual_seed(rank())
+    assert_same(run(1), run(1))

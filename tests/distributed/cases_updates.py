@@ -27,6 +27,7 @@ from camshaft.handlers import (
     Shard,
     TensorParallel,
     Validate,
+    ValidationSet,
 )
 from tests.distributed.harness import case, rank, world
 from tests.handlers.test_measuring import counting_backend
@@ -204,8 +205,11 @@ def buffers_follow_the_first_rank(sync):
     assert model.running_mean.item() == 2
 
 
-@case(2, ddp=GradientSync, shard=Shard)
-def a_loss_with_parameters_and_tied_weights(sync):
+@case(2, ddp=lambda: [GradientSync()], shard=FLAT["shard"])
+@case(
+    4, hybrid_tensor=lambda: [TensorParallel({"2.0": ColwiseParallel(), "2.3": RowwiseParallel()}, 2), Shard(hybrid=1)]
+)
+def a_loss_with_parameters_and_tied_weights(strategy):
     class Tempered(nn.Module):
         def __init__(self):
             super().__init__()
@@ -221,7 +225,7 @@ def a_loss_with_parameters_and_tied_weights(sync):
         return model, torch.optim.SGD([*model.parameters(), *loss_fn.parameters()], lr=0.1), loss_fn
 
     ours, (plain, optimizer, loss_fn) = build(), build()
-    Engine(TrainStep(*ours)).attach(Shard(nn.Linear) if sync is Shard else sync()).run(Loader(SAMPLES, 2))
+    Engine(TrainStep(*ours)).attach(*strategy()).run(Loader(SAMPLES, 2))
     assert_same(ours[0], plain_training(plain, optimizer, batched(SAMPLES, 4), loss_fn=loss_fn), 1e-11)
     assert_same(ours[2], loss_fn, 1e-11)
 
@@ -301,3 +305,26 @@ def auto_trainer(options):
     plain = token_model()
     plain_training(plain, torch.optim.AdamW(plain.parameters(), 3e-4, weight_decay=0), batched(SAMPLES, 2 * world()))
     assert_same(model, plain, 1e-11)
+
+
+@case(2)
+def a_loader_has_one_length_and_wraps_around_on_all_ranks_together():
+    loader = Loader(SAMPLES[:5], 2)
+    engine, model = token_engine(GradientSync())
+    assert len(loader) == 2
+    engine.run(loader, max_epochs=2, epoch_length=3)
+    assert_same(model, plain_tokens(batched(SAMPLES[:5], 4), epochs=3), 1e-11)
+    with pytest.warns(UserWarning, match="taken for 2 data ranks"):
+        token_engine(split_layers())[0].run(loader)
+    assert len(loader) == 3
+
+
+@case(2)
+def validation_goes_in_step_for_a_loss_that_talks_and_needs_no_batch_on_every_rank():
+    def talking(prediction, target):
+        dist.barrier()
+        return prediction.mean() + 1
+
+    engine, _ = weight_engine(GradientSync())
+    assert Validate(ValidationSet([gradients(1)] * (1 + rank()), talking)).run(engine) == {"valid/loss": 1}
+    assert Validate([gradients(1)] * rank()).run(engine) == {"valid/loss": 0}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
+from torch.utils.data import DataLoader
 
 from camshaft import CheckpointError, Events
 from camshaft.handlers import Accumulate, Checkpoint, EventBus, GracefulStop
@@ -58,3 +59,14 @@ def test_a_signal_to_a_real_job_and_its_loader_workers(number, status):
     for folder in ("run", "straight"):
         recipe.job(folder, 3, 2)
     assert_same(load_file("run/result.safetensors"), load_file("straight/result.safetensors"))
+
+
+def test_persistent_workers_from_before_the_run_survive_too():
+    loader = DataLoader([(1.0, 1.0)] * 9, num_workers=1, persistent_workers=True, prefetch_factor=1)
+    next(iter(loader))
+    engine, _ = weight_engine(GracefulStop())
+    engine.add_event_handler(
+        Events.ITERATION_STARTED, lambda: os.kill(loader._iterator._workers[0].pid, signal.SIGUSR1)
+    )
+    assert engine.run(loader).step == 9
+    loader._iterator = None

@@ -3,6 +3,7 @@ import math
 import os
 import shutil
 import threading
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -317,3 +318,57 @@ def test_loading_part_of_a_model():
     torch.save(source.state_dict(), "pickled.pt")
     with pytest.raises(CheckpointError, match="not a safetensors file"):
         load_model(source, "pickled.pt")
+
+
+class Centered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("center", torch.zeros(()))
+
+    def forward(self, prediction, target):
+        self.center = 0.5 * self.center + prediction.detach().mean()
+        return (prediction - self.center).square().mean()
+
+
+class CountingSGD(torch.optim.SGD):
+    def step(self):
+        self.state["calls"] = self.state.get("calls", 0) + 1
+        self.param_groups[0]["lr"] = 0.1 / self.state["calls"]
+        super().step()
+
+
+class Tallies(Handler):
+    def __init__(self):
+        self.kept = defaultdict(list)
+
+    def state_dict(self):
+        return {"kept": self.kept}
+
+    def load_state_dict(self, state):
+        self.kept = state["kept"]
+
+
+@pytest.mark.filterwarnings("error::UserWarning:camshaft", "ignore:Sparse")
+def test_unusual_state_resumes_exactly():
+    def run(folder, steps):
+        torch.manual_seed(0)
+        observer = torch.ao.quantization.PerChannelMinMaxObserver(ch_axis=1)  # it resizes its buffers
+        model, tallies = nn.Sequential(nn.Embedding(5, 2, sparse=True), observer), Tallies()
+        model.register_buffer("sea", torch.tensor([1.0, math.nan]))
+        model.register_buffer("graph", torch.eye(3000).to_sparse_csr())
+        engine = Engine(TrainStep(model, CountingSGD(model.parameters(), momentum=0.9), Centered()))
+        engine.add_event_handler(Events.OPTIMIZER_STEPPED, lambda: tallies.kept[engine.state.step].append(b"x"))
+        engine.attach(Checkpoint(folder), tallies).run([(torch.tensor([1, 1, 3]), torch.zeros(3))], max_steps=steps)
+        return model[0].weight.tolist(), observer.min_val.tolist(), model.graph.to_dense().trace(), tallies.kept
+
+    run("run", 2)
+    assert run("run", 4) == run("straight", 4)
+    assert Path("run/step_00000004/model.safetensors").stat().st_size < 100_000
+
+
+def test_going_back_past_kept_weights_does_not_call_them_damaged():
+    scored_run([1, 2, 3], 3, keep_best=1, keep_last_models=2)
+    flip_last_byte(Path("run/step_00000003/state.safetensors"))
+    with pytest.warns(UserWarning, match="step"):
+        scored_run([1, 2, 3], 1)
+    assert (kept("run/damaged_1"), kept("run/earlier_1")) == ({3: True}, {2: False})

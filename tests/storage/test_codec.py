@@ -75,7 +75,7 @@ def test_state_comes_back_from_a_file_as_it_was(tree):
     ((name, (stored, metadata)),) = snapshot.files().items()
     json.loads(metadata["camshaft"], parse_constant=pytest.fail)
     write_tensors(Path(name), stored, metadata)
-    reader = Reader(Path(), Manifest(0, "", [1, 1, 1], {}, None, "raw", {name: {}}))
+    reader = Reader(Path(), Manifest(0, "", {}, {}, None, "raw", {name: {}}))
     assert_identical(materialize(reader.tree("state")), [tree])
 
 

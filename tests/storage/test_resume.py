@@ -50,6 +50,17 @@ class KeepsItsPlace:
         self.place = state["place"]
 
 
+class NumpySampler:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        return iter(self.generator.permutation(10))
+
+
 class Rows(IterableDataset):
     def __iter__(self):
         return (recipe.SAMPLES[index] for index in range(5))
@@ -59,6 +70,7 @@ DATA = {
     "DataLoader": recipe.data,
     "DataLoader with workers": lambda: recipe.data(workers=2),
     "DataLoader with a generator": lambda: recipe.data(generator=torch.Generator().manual_seed(5)),
+    "DataLoader with a numpy sampler": lambda: DataLoader(recipe.SAMPLES, 2, sampler=NumpySampler()),
     "Loader": lambda: recipe.data(Loader),
     "Loader with persistent workers": lambda: recipe.data(Loader, 2, persistent_workers=True),
     "list": lambda: batched(recipe.SAMPLES.samples, 2),
@@ -115,10 +127,16 @@ def test_a_loader_with_a_state_dict_is_not_replayed():
 
 
 def test_a_long_replay_reports_its_progress(monkeypatch, capsys):
-    monkeypatch.setattr("camshaft.data.readers._SECONDS_BETWEEN_MESSAGES", 0)
+    monkeypatch.setattr("camshaft.data.reader._SECONDS_BETWEEN_MESSAGES", 0)
     for steps in (3, 4):
         weight_engine(Checkpoint("run"))[0].run([gradients(1)] * 5, max_steps=steps)
     assert "replaying the data, batch 1 of" in capsys.readouterr().err
+
+
+class Jittered(list):
+    def __init__(self, samples):
+        super().__init__(samples)
+        self.generator = random.Random(0)
 
 
 class Unseeded:
@@ -130,6 +148,7 @@ class Unseeded:
     ("data", "reason"),
     [
         (Unseeded, "came out differently"),
+        (lambda: Loader(Jittered([(1.0, 1.0)] * 2), 1), "generator of its own"),
         (lambda: DataLoader([(1.0, 1.0)] * 2, num_workers=1, persistent_workers=True), "persistent"),
     ],
 )
@@ -243,3 +262,18 @@ def test_a_rewind_starts_a_new_run_and_sets_the_later_checkpoints_aside():
         run(9, resume=9)
     fresh, weight = run(1, resume=False)
     assert (fresh.values["resumed"], weight, len(list(Path("run/earlier_2").iterdir()))) == (False, -1, 3)
+
+
+def test_a_save_before_the_schedule_has_stepped_is_made_again():
+    def run(folder, crash):
+        checkpoint = Checkpoint(folder)
+        engine, model = weight_engine(checkpoint)
+        engine.attach(Schedule(torch.optim.lr_scheduler.ExponentialLR(engine.state.optimizers[0], 0.5)))
+        engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=1), lambda: checkpoint.save())
+        engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=2), lambda: 1 / (not crash))
+        engine.run([gradients(1)] * 3)
+        return model.w.item()
+
+    with pytest.raises(ZeroDivisionError):
+        run("run", crash=True)
+    assert run("run", crash=False) == -1.75

@@ -1,42 +1,21 @@
-"""One pass over data, and the ways to come back to a place in it."""
+"""The three ways to come back to a place in a pass."""
 
 import copy
-import itertools
-import sys
-import time
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from camshaft.data import inspection, randomness
-from camshaft.data.batches import fingerprint
+from camshaft.data.batches import fingerprint, tensors_in
 from camshaft.data.loader import Dealer, Loader
+from camshaft.data.reader import END, Reader, warn_inexact
 from camshaft.distributed.layout import current_layout
 
-#: What `next` gives when a pass has no more batches.
-END: Any = object()
-
 _FINGERPRINT_ELEMENTS = 64
-_SECONDS_BETWEEN_MESSAGES = 5.0
 
 
-class Nothing:
-    """What a run without data iterates."""
-
-    def __init__(self, length: int) -> None:
-        self._length = length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[None]:
-        return itertools.repeat(None, self._length)
-
-
-def reader_for(data: Any, *, ahead: bool, tracked: bool) -> "Reader":
+def reader_for(data: Any, *, ahead: bool, tracked: bool) -> Reader:
     if isinstance(data, Loader):
         return LoaderReader(data, ahead=ahead, tracked=tracked)
     if hasattr(data, "state_dict") and hasattr(data, "load_state_dict"):
@@ -44,151 +23,19 @@ def reader_for(data: Any, *, ahead: bool, tracked: bool) -> "Reader":
     return ReplayReader(data, ahead=ahead, tracked=tracked)
 
 
-def warn_inexact(reason: str) -> None:
-    warnings.warn(f"The resumed run will not equal an uninterrupted one: {reason}", stacklevel=2)
-
-
-class Reader:
-    """Iterates the data pass by pass. `position` and `seek` bring a new process to the same batch.
-
-    With `ahead`, it holds the next batch in `upcoming`. The data then draws from random
-    generators of its own, so that it does not matter when a batch was read, and a shuffle buffer
-    fills the same way in a replay. With `tracked`, it keeps what `position` needs.
-    """
-
-    kind: str
-
-    def __init__(self, data: Any, *, ahead: bool, tracked: bool) -> None:
-        self.data = data
-        self.ahead = ahead or not inspection.has_exact_length(data)
-        self.tracked = tracked
-        self.passes = 0
-        self.taken = 0
-        self.is_open = False
-        self.upcoming: Any = END
-        self._iterator: Iterator[Any] | None = None
-        self._isolated = self.ahead and not isinstance(data, Loader | list | tuple)
-        self._own_random: randomness.RandomState | None = None
-
-    def left(self) -> int | None:
-        """The batches still to come in this pass, if the data says so reliably."""
-        return len(self.data) - self.taken if inspection.has_exact_length(self.data) else None
-
-    def open(self) -> None:
-        inspection.set_epoch(self.data, self.passes)
-        self.is_open = True
-        if self._isolated:
-            seed = int(torch.randint(2**62, (), device="cpu"))
-            with randomness.preserved():
-                randomness.seed_host(seed)
-                self._own_random = randomness.capture()
-        self._note_start()
-        self._start()
-
-    def _start(self) -> None:
-        with self._drawing():
-            self._iterator = self._iterate()
-        if self.ahead:
-            self.upcoming = self._read()
-
-    def next(self) -> Any:
-        if self.ahead:
-            batch = self.upcoming
-            if batch is not END:
-                self.upcoming = self._read()
-        else:
-            batch = self._read()
-        self.taken += batch is not END
-        return batch
-
-    def close(self) -> None:
-        self.passes, self.taken, self.is_open = self.passes + 1, 0, False
-        self.release()
-
-    def release(self) -> None:
-        """Let go of the iterator, and so of its workers."""
-        self._iterator, self.upcoming = None, END
-
-    def _read(self) -> Any:
-        assert self._iterator is not None
-        if not self._isolated:
-            return next(self._iterator, END)
-        with self._drawing():
-            return next(self._iterator, END)
-
-    @contextmanager
-    def _drawing(self) -> Iterator[None]:
-        if self._own_random is None:
-            yield
-            return
-        with randomness.preserved():
-            randomness.restore(self._own_random)
-            yield
-            self._own_random = randomness.capture()
-
-    def _iterate(self) -> Iterator[Any]:
-        iterator: Iterator[Any] = iter(self.data)
-        return iterator
-
-    def _note_start(self) -> None:
-        """Record what a later process needs in order to begin this pass again."""
-
-    def any_batch(self) -> Any:
-        """A batch to go through the motions with, or END."""
-        with randomness.preserved():
-            return next(iter(self.data), END)
-
-    def position(self) -> dict[str, Any]:
-        ranks = current_layout().data_size
-        return {
-            "kind": self.kind,
-            "passes": self.passes,
-            "taken": self.taken,
-            "open": self.is_open,
-            "ranks": ranks,
-        }
-
-    def seek(self, position: dict[str, Any]) -> None:
-        self.passes, self.taken, self.is_open = position["passes"], position["taken"], position["open"]
-        inspection.set_epoch(self.data, self.passes)
-        with randomness.preserved():
-            if position["kind"] == self.kind:
-                self._seek(position)
-                return
-            warn_inexact(f"the data was a {position['kind']} and is now a {self.kind}.")
-            if self.is_open:
-                self._skip(self.taken)
-
-    def _seek(self, position: dict[str, Any]) -> None:
-        raise NotImplementedError
-
-    def _skip(self, batches: int) -> None:
-        self.taken = 0
-        self.open()
-        self._discard(batches)
-
-    def _discard(self, until: int) -> None:
-        spoke = time.monotonic()
-        while self.taken < until:
-            if self.next() is END:
-                raise ValueError(
-                    f"The run stopped after batch {until} of an epoch, but the data has only {self.taken}. "
-                    "Resume with the same data, or with Checkpoint(..., leave_out=['data'])."
-                )
-            if time.monotonic() - spoke > _SECONDS_BETWEEN_MESSAGES:
-                spoke = time.monotonic()
-                message = f"replaying the data, batch {self.taken} of {until} (a camshaft.Loader needs no replay)"
-                print(f"camshaft: {message}", file=sys.stderr, flush=True)
+def _on_host(batch: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(batch) if tensor.is_cpu]
 
 
 class LoaderReader(Reader):
     """The position is a number of samples, which means the same for any number of ranks."""
 
-    kind = "Loader"
+    kind = "loader"
 
     def __init__(self, data: Loader, *, ahead: bool, tracked: bool) -> None:
-        super().__init__(data, ahead=ahead, tracked=tracked)
         self._dealer = Dealer(data)
+        self._dealer.check_told_length()
+        super().__init__(data, ahead=ahead, tracked=tracked)
         self._samples_before = self._taken_before = 0
 
     def _samples_done(self) -> int:
@@ -197,6 +44,12 @@ class LoaderReader(Reader):
 
     def left(self) -> int:
         return self._dealer.batches_left(self._samples_done())
+
+    def length(self) -> int:
+        return self._dealer.batches_left(0)
+
+    def sits_out(self) -> bool:
+        return not self.left() and self._dealer.rounds_left(self._samples_done()) > 0
 
     def close(self) -> None:
         super().close()
@@ -215,6 +68,8 @@ class LoaderReader(Reader):
         return {**super().position(), "samples": self._samples_done(), "order": self._order()}
 
     def _seek(self, position: dict[str, Any]) -> None:
+        if inspection.own_generators(self.data):
+            warn_inexact("the dataset has a random generator of its own. A Loader seeds only the global ones.")
         if position["order"] != self._order():
             warn_inexact(f"the Loader's length, shuffle and seed were {position['order']}, now {self._order()}.")
         if self.is_open:
@@ -229,7 +84,7 @@ class LoaderReader(Reader):
 class StatefulReader(Reader):
     """Data with `state_dict` and `load_state_dict` keeps its own place."""
 
-    kind = "stateful loader"
+    kind = "stateful"
     _before_upcoming: dict[str, Any]
 
     def _mark(self) -> dict[str, Any]:
@@ -262,12 +117,12 @@ class StatefulReader(Reader):
 class ReplayReader(Reader):
     """Any other data is started again from the same random state, and read up to the place."""
 
-    kind = "plain iterable"
+    kind = "replayed"
     _at_start: dict[str, Any] | None = None
     _latest: dict[str, Any] | None = None
 
-    def _generator_states(self) -> list[torch.Tensor]:
-        return [generator.get_state() for generator in inspection.own_generators(self.data)]
+    def _generator_states(self) -> list[Any]:
+        return [randomness.state_of(generator) for generator in inspection.own_generators(self.data)]
 
     def _note_start(self) -> None:
         self._latest = None
@@ -286,7 +141,7 @@ class ReplayReader(Reader):
         random = None if self.ahead or isinstance(self.data, list | tuple) else randomness.capture()
         batch = super().next()
         if batch is not END:
-            self._latest = {"random": random, "fingerprint": fingerprint(batch, sample=_FINGERPRINT_ELEMENTS)}
+            self._latest = {"random": random, "fingerprint": fingerprint(_on_host(batch), sample=_FINGERPRINT_ELEMENTS)}
         return batch
 
     def position(self) -> dict[str, Any]:
@@ -303,7 +158,7 @@ class ReplayReader(Reader):
             self._skip(min(done, inspection.length_of(self.data) or done))
             return
         for generator, state in zip(inspection.own_generators(self.data), start["generators"], strict=False):
-            generator.set_state(state)
+            randomness.set_state(generator, state)
         if self.is_open:
             self._replay(start, position["taken"], position["latest"])
 

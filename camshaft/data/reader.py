@@ -1,0 +1,178 @@
+"""One pass over data, read ahead where that is needed."""
+
+import itertools
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from camshaft.data import inspection, randomness
+from camshaft.data.loader import Loader
+from camshaft.distributed.layout import current_layout
+
+#: What `next` gives when a pass has no more batches.
+END: Any = object()
+
+_SECONDS_BETWEEN_MESSAGES = 5.0
+
+
+class Nothing:
+    """What a run without data iterates."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[None]:
+        return itertools.repeat(None, self._length)
+
+
+def warn_inexact(reason: str) -> None:
+    warnings.warn(f"The resumed run will not equal an uninterrupted one: {reason}", stacklevel=2)
+
+
+class Reader:
+    """Iterates the data pass by pass. `position` and `seek` bring a new process to the same batch.
+
+    With `ahead`, it holds the next batch in `upcoming`. The data then draws from random
+    generators of its own, so that it does not matter when a batch was read, and a shuffle buffer
+    fills the same way in a replay. With `tracked`, it keeps what `position` needs.
+    """
+
+    kind: str
+
+    def __init__(self, data: Any, *, ahead: bool, tracked: bool) -> None:
+        self.data = data
+        self.ahead = ahead or not inspection.has_exact_length(data)
+        self.tracked = tracked
+        self.passes = 0
+        self.taken = 0
+        self.is_open = False
+        self.upcoming: Any = END
+        self._iterator: Iterator[Any] | None = None
+        self._isolated = self.ahead and not isinstance(data, Loader | list | tuple)
+        self._own_random: randomness.RandomState | None = None
+
+    def left(self) -> int | None:
+        """The batches still to come in this pass, if the data says so reliably."""
+        return len(self.data) - self.taken if inspection.has_exact_length(self.data) else None
+
+    def length(self) -> int | None:
+        """This rank's batches in a whole pass, perhaps as an estimate."""
+        return inspection.length_of(self.data)
+
+    def sits_out(self) -> bool:
+        """Whether the pass has one more round, in which only other ranks get a batch."""
+        return False
+
+    def open(self) -> None:
+        inspection.set_epoch(self.data, self.passes)
+        self.is_open = True
+        if self._isolated:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+            with randomness.preserved():
+                randomness.seed_host(seed)
+                self._own_random = randomness.capture()
+        self._note_start()
+        self._start()
+
+    def _start(self) -> None:
+        with self._drawing():
+            self._iterator = self._iterate()
+        if self.ahead:
+            self.upcoming = self._read()
+
+    def next(self) -> Any:
+        if self.ahead:
+            batch = self.upcoming
+            if batch is not END:
+                self.upcoming = self._read()
+        else:
+            batch = self._read()
+        self.taken += batch is not END
+        return batch
+
+    def close(self) -> None:
+        self.passes, self.taken, self.is_open = self.passes + 1, 0, False
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the iterator, and so of its workers."""
+        self._iterator, self.upcoming = None, END
+
+    def _read(self) -> Any:
+        assert self._iterator is not None
+        if not self._isolated:
+            return next(self._iterator, END)
+        with self._drawing():
+            return next(self._iterator, END)
+
+    @contextmanager
+    def _drawing(self) -> Iterator[None]:
+        if self._own_random is None:
+            yield
+            return
+        with randomness.preserved():
+            randomness.restore(self._own_random)
+            yield
+            self._own_random = randomness.capture()
+
+    def _iterate(self) -> Iterator[Any]:
+        iterator: Iterator[Any] = iter(self.data)
+        return iterator
+
+    def _note_start(self) -> None:
+        """Record what a later process needs in order to begin this pass again."""
+
+    def any_batch(self) -> Any:
+        """A batch to go through the motions with, or END."""
+        with randomness.preserved():
+            return next(iter(self.data), END)
+
+    def position(self) -> dict[str, Any]:
+        ranks = current_layout().data_size
+        return {
+            "kind": self.kind,
+            "passes": self.passes,
+            "taken": self.taken,
+            "open": self.is_open,
+            "ranks": ranks,
+        }
+
+    def seek(self, position: dict[str, Any]) -> None:
+        self.passes, self.taken, self.is_open = position["passes"], position["taken"], position["open"]
+        inspection.set_epoch(self.data, self.passes)
+        with randomness.preserved():
+            if position["kind"] == self.kind:
+                self._seek(position)
+                return
+            warn_inexact(f"the data is of another kind: {position['kind']!r} then, and {self.kind!r} now.")
+            if self.is_open:
+                self._skip(self.taken)
+
+    def _seek(self, position: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _skip(self, batches: int) -> None:
+        self.taken = 0
+        self.open()
+        self._discard(batches)
+
+    def _discard(self, until: int) -> None:
+        spoke = time.monotonic()
+        while self.taken < until:
+            if self.next() is END:
+                raise ValueError(
+                    f"The run stopped after batch {until} of an epoch, but the data has only {self.taken}. "
+                    "Resume with the same data, or with Checkpoint(..., leave_out=['data'])."
+                )
+            if time.monotonic() - spoke > _SECONDS_BETWEEN_MESSAGES:
+                spoke = time.monotonic()
+                message = f"replaying the data, batch {self.taken} of {until} (a camshaft.Loader needs no replay)"
+                print(f"camshaft: {message}", file=sys.stderr, flush=True)
