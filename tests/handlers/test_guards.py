@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from camshaft import Engine, TrainStep
-from camshaft.handlers import DetectAnomaly, GuardNonFinite
+from camshaft.handlers import Checkpoint, DetectAnomaly, GuardNonFinite
 from tests.support import Weight, gradients, weight_engine
 
 BAD = gradients(math.nan)
@@ -39,3 +39,13 @@ def test_detect_anomaly_names_the_operation_and_is_switched_off_again():
     with pytest.warns(UserWarning, match="SqrtBackward"), pytest.raises(RuntimeError, match=r"SqrtBackward0.*nan"):
         engine.attach(DetectAnomaly()).run([gradients(1)])
     assert not torch.is_anomaly_enabled()
+
+
+def test_skips_in_a_row_are_counted_across_a_resume():
+    def run(iterations):
+        weight_engine(GuardNonFinite(1), Checkpoint("run"))[0].run([BAD, BAD], max_iters=iterations)
+
+    with pytest.warns(UserWarning, match="skipped"):
+        run(1)
+    with pytest.raises(FloatingPointError):
+        run(2)
