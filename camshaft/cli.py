@@ -7,6 +7,7 @@ from pathlib import Path
 
 from camshaft.auto.hardware import doctor
 from camshaft.core.notices import notify, printable
+from camshaft.results.summary import versions
 from camshaft.sinks.mlflow_sync import sync
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.folder import RunFolder
@@ -17,6 +18,7 @@ from camshaft.storage.weights import export
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="camshaft", description="Look after training runs.")
+    parser.add_argument("--version", action="version", version=versions()["camshaft"])
     commands = parser.add_subparsers(dest="command", required=True)
     inspect = commands.add_parser("inspect", help="list and verify the checkpoints in a folder")
     inspect.add_argument("directory", type=Path)

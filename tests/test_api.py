@@ -51,6 +51,7 @@ def api():
         yield from (
             f"{label}.{name}" for name in dir(value) if not name.startswith("_") and name not in vars(IgniteState)
         )
+    yield " ".join(["$ camshaft", *build_parser()._option_string_actions])
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
         yield " ".join(
             [

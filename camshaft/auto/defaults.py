@@ -14,20 +14,27 @@ from camshaft.data.batches import map_tensors
 from camshaft.data.loader import Dealer, Loader
 
 
-def forward_for(loss_fn: Any) -> Forward:
-    def forward(model: nn.Module, batch: Any) -> tuple[Any, Any]:
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise TypeError(
-                f"AutoTrainer takes batches of (input_ids, labels), not a {type(batch).__name__} like this. "
-                "For others, pass forward=lambda model, batch: (prediction, target)."
-            )
-        output, labels = model(batch[0]), batch[1]
-        logits = output if isinstance(output, Tensor) else getattr(output, "logits", output)
-        if isinstance(loss_fn, nn.CrossEntropyLoss) and _are_tokens(logits, labels):
-            return logits.flatten(0, 1), labels.flatten()  # torch's loss wants the classes second
+def forward_for(loss_fn: Any, forward: Forward | None = None) -> Forward:
+    function = getattr(loss_fn, "func", loss_fn)  # as of a partial
+    wants_classes_second = isinstance(loss_fn, nn.CrossEntropyLoss) or function is nn.functional.cross_entropy
+
+    def with_logits(model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        output, labels = (forward or _call_on_inputs)(model, batch)
+        logits: Any = output if isinstance(output, Tensor) else getattr(output, "logits", output)
+        if wants_classes_second and _are_tokens(logits, labels):
+            return logits.flatten(0, 1), labels.flatten()
         return logits, labels
 
-    return forward
+    return with_logits
+
+
+def _call_on_inputs(model: nn.Module, batch: Any) -> tuple[Any, Any]:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise TypeError(
+            f"AutoTrainer takes batches of (input_ids, labels), not a {type(batch).__name__} like this. "
+            "For others, pass forward=lambda model, batch: (prediction, target)."
+        )
+    return model(batch[0]), batch[1]
 
 
 def _are_tokens(logits: Any, labels: Any) -> bool:

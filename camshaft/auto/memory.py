@@ -1,10 +1,11 @@
 """How much memory training will take, worked out without allocating it."""
 
 import copy
+import gc
 import logging
+import multiprocessing
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from camshaft.core.loss import Loss
 from camshaft.core.step import TrainStep
-from camshaft.data import randomness
 from camshaft.data.batches import map_tensors, tensors_in
+
+_TRACE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -56,27 +58,46 @@ def estimate(
         state = 2 * gradients
         notes.append(f"The optimizer could not be tried ({type(error).__name__}), so it is counted like Adam.")
     try:
-        with randomness.preserved(), _quietly():
-            peak = _traced_peak(step, batch, autocast, gradients_persist)
+        peak = _in_a_child(lambda: _traced_peak(step, batch, autocast, gradients_persist))
         activations = peak if gradients_persist else max(peak - gradients, 0)
-    except Exception as error:
+    except ChildProcessError as error:
         activations = _rough_activations(model, batch, autocast)
-        notes.append(f"The model could not be traced ({type(error).__name__}), so its activations are a rough guess.")
+        notes.append(f"The model could not be traced ({error}), so its activations are a rough guess.")
     in_units = {parameter for unit in units for parameter in unit.parameters()}
     rest = sum(parameter.nbytes for parameter in model.parameters() if parameter not in in_units)
     largest = max([rest, *(sum(parameter.nbytes for parameter in unit.parameters()) for unit in units)])
     return Memory(weights, gradients, state, activations, largest, tuple(notes))
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """torch logs a whole traceback for a failed trace, where the plan's one line says enough."""
-    logger = logging.getLogger(FakeTensorMode.__module__)
-    before, logger.disabled = logger.disabled, True
+def _in_a_child(measure: Callable[[], int]) -> int:
+    """A forward pass may cache what it makes, even in a global, and a hollow tensor there would ruin the training."""
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+
+    def work() -> None:
+        gc.disable()  # the parent's garbage may hold its workers and files
+        logging.disable()  # torch logs a whole traceback for a failed trace
+        torch.set_num_threads(1)
+        try:
+            answer = str(measure())
+        except Exception as error:
+            answer = type(error).__name__
+        writer.send_bytes(answer.encode())
+
+    child = context.Process(target=work)
+    child.start()
+    writer.close()
     try:
-        yield
+        answer = reader.recv_bytes().decode() if reader.poll(_TRACE_SECONDS) else "it took too long"
+    except EOFError:
+        answer = "it crashed"
     finally:
-        logger.disabled = before
+        child.kill()
+        child.join()
+        reader.close()
+    if not answer.isdecimal():
+        raise ChildProcessError(answer)
+    return int(answer)
 
 
 def _state_bytes(optimizer: Optimizer) -> int:
@@ -115,7 +136,7 @@ class _PeakBytes(TorchDispatchMode):
 
 
 def _traced_peak(step: TrainStep, batch: Any, autocast: torch.dtype | None, gradients_persist: bool) -> int:
-    """Run a pass on tensors that have shapes and no data. It is a copy's, since modules may cache things."""
+    """Run a pass on tensors that have shapes and no data."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def hollow(tensor: Tensor) -> Tensor:
@@ -143,7 +164,7 @@ def _traced_peak(step: TrainStep, batch: Any, autocast: torch.dtype | None, grad
 
 def _rough_activations(model: nn.Module, batch: Any, autocast: torch.dtype | None) -> int:
     """Each matrix keeps about its input and its output for each token."""
-    first = tensors_in(batch)[0]
+    first = next(iter(tensors_in(batch)), torch.zeros(1))
     rows = len(first) if first.is_floating_point() else first.numel()
     width = sum(sum(parameter.shape[:2]) for parameter in model.parameters() if parameter.ndim > 1)
     return int(2 * rows * width * (autocast or torch.float32).itemsize)

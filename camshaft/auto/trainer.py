@@ -95,13 +95,17 @@ class AutoTrainer(Engine):
         forced = _forced_strategy(force_strategy, device)
         chosen_device, hardware = detect(device)
 
+        if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, model.parameters())):
+            raise ValueError(
+                "The model's size must be known. Call it once on a batch, so that its lazy parts are built."
+            )
         loss_fn = loss() if isinstance(loss, type) else loss
         if isinstance(optimizer, Optimizer | list | tuple):
             given.unused("the optimizer is built already", "learning_rate", "weight_decay")
         else:
             modules = [module for module in (model, loss_fn) if isinstance(module, nn.Module)]
             optimizer = build_optimizer(optimizer, modules, learning_rate, weight_decay)
-        step = TrainStep(model, optimizer, loss_fn, forward=forward or forward_for(loss_fn))
+        step = TrainStep(model, optimizer, loss_fn, forward=forward_for(loss_fn, forward))
         super().__init__(step)
 
         layers = handlers.Shard(fsdp_transformer_layer_cls).layers

@@ -27,31 +27,35 @@ def check_resume(build: Build, *, steps: int = 4) -> PromiseReport:
     `build()` returns a new `(engine, data)`. Checkpoints go to a temporary folder.
     """
     check_integer("steps", steps, minimum=2)
+    with randomness.preserved():
+        report = _try(build, steps, short_epochs=False)
+        # A few steps seldom reach an epoch's end, where some state changes.
+        return _try(build, steps, short_epochs=True) if report.ok else report
+
+
+def _try(build: Build, steps: int, *, short_epochs: bool) -> PromiseReport:
     promise = "An interrupted run equals an uninterrupted one"
-    with randomness.preserved(), tempfile.TemporaryDirectory() as folder:
-        straight = _Attempt(build, f"{folder}/straight", steps)
-        largest, first = straight.compare(_Attempt(build, f"{folder}/again", steps))
+    with tempfile.TemporaryDirectory() as folder:
+
+        def attempt(name: object, stop: int | None = None) -> _Attempt:
+            return _Attempt(build, f"{folder}/{name}", steps, stop, short_epochs)
+
+        straight = attempt("straight")
+        largest, first = straight.compare(attempt("again"))
         if first is not None:
-            cause = (
-                "Even two uninterrupted runs differ. Look for a generator with no seed, or a non-deterministic kernel."
-            )
+            cause = "Even two uninterrupted runs differ. Look for an unseeded generator, or a non-deterministic kernel."
             return PromiseReport(promise, largest, first, cause)
         for stop in range(1, steps):
-            stopped = _Attempt(build, f"{folder}/{stop}", steps, stop)
-            resumed = _Attempt(build, f"{folder}/{stop}", steps)
+            stopped, resumed = attempt(stop, stop), attempt(stop)
             largest, first = straight.compare(resumed)
             if first is not None:
-                return PromiseReport(
-                    promise,
-                    largest,
-                    first,
-                    f"After a stop at step {stop}: " + _resume_cause(straight, stopped, resumed),
-                )
+                cause = f"After a stop at step {stop}: {_resume_cause(straight, stopped, resumed)}"
+                return PromiseReport(promise, largest, first, cause)
     return PromiseReport(promise, 0.0)
 
 
 class _Attempt:
-    def __init__(self, build: Build, folder: str, steps: int, stop: int | None = None) -> None:
+    def __init__(self, build: Build, folder: str, steps: int, stop: int | None, short_epochs: bool) -> None:
         self.run, data = built(build)
         engine, state = self.run.engine, self.run.state
         self.batches: dict[int, int | None] = {}
@@ -69,10 +73,11 @@ class _Attempt:
             engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=stop), lambda: self.run.request_stop())
         with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("always")
+            length = state.window.size if short_epochs else None
             if isinstance(engine, Engine):
-                engine.run(data, max_steps=steps)
+                engine.run(data, epoch_length=length, max_steps=steps)
             else:
-                engine.run(data, max_iters=steps * state.window.size)
+                engine.run(data, max_iters=steps * state.window.size, epoch_length=length)
         self.warnings = [str(each.message) for each in caught if "uninterrupted" in str(each.message)]
 
     def compare(self, other: "_Attempt") -> tuple[float, str | None]:

@@ -32,6 +32,10 @@ class Engine(IgniteEngine):
         """Interrupt the run on all ranks after the current window. The next run carries on."""
         self._run.request_stop(reason)
 
+    def request_end(self, reason: str = "an end was requested") -> None:
+        """End the run for good after the current window, as early stopping does."""
+        self._run.request_end(reason)
+
     def describe(self) -> str:
         """A table of what runs on each event, in order."""
         return describe(self)

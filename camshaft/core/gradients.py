@@ -31,12 +31,6 @@ def scale(gradients: list[Tensor], factor: Number) -> None:
         torch._foreach_mul_(group, factor.to(device) if isinstance(factor, Tensor) else factor)
 
 
-def clamp(gradients: list[Tensor], limit: float) -> None:
-    for group in _by_kind(gradients).values():
-        torch._foreach_clamp_min_(group, -limit)
-        torch._foreach_clamp_max_(group, limit)
-
-
 def norm(gradients: list[Tensor], layout: Layout) -> Tensor:
     """The 2-norm of all gradients as one vector, the same on every rank."""
     if not gradients:

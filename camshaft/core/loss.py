@@ -1,5 +1,6 @@
 """A mean, and how many targets it is over."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from camshaft.data.batches import batch_size
 LossFunction = Callable[[Any, Any], "Tensor | Loss"]
 
 IGNORED = -100
+_NODES_SEARCHED = 16
 _SUM = 2  # torch's number for reduction="sum"
 _RETURN_A_COUNT = "return camshaft.Loss(mean, count=the number of targets that it is over)"
 
@@ -53,18 +55,27 @@ def _not_a_mean(reduction: str) -> ValueError:
 
 
 def check_first_result(loss_fn: Any, result: Any) -> None:
-    """A lambda hides its options, but the autograd graph remembers them."""
-    node = result.grad_fn if isinstance(result, Tensor) else None
-    if getattr(node, "_saved_reduction", None) == _SUM:
-        raise _not_a_mean("sum")
-    if isinstance(loss_fn, nn.Module) or not hasattr(node, "_saved_ignore_index"):
+    """A lambda or a wrapper hides its options, but the autograd graph remembers them."""
+    if isinstance(result, Loss) and result.count is not None:
         return
-    ignored = node._saved_ignore_index % 2**64 != IGNORED % 2**64  # type: ignore[union-attr]
-    if ignored or getattr(node, "_saved_weight", None) is not None:
-        warn(
-            "The loss function has an ignore_index or class weights that camshaft cannot see, so batches "
-            f"would get the wrong weights. Pass an nn.CrossEntropyLoss itself, or {_RETURN_A_COUNT}."
-        )
+    last = getattr(result.value if isinstance(result, Loss) else result, "grad_fn", None)
+    if getattr(last, "_saved_reduction", None) == _SUM:
+        raise _not_a_mean("sum")
+    if isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) or hasattr(type(loss_fn), "count_targets"):
+        return
+    nodes = [last]
+    for node in itertools.islice(nodes, _NODES_SEARCHED):  # the list grows: breadth first
+        nodes += [parent for parent, _ in getattr(node, "next_functions", ()) if parent is not None]
+        if hasattr(node, "_saved_ignore_index") and _counts_otherwise(node):
+            warn(
+                "The loss function has an ignore_index or class weights that camshaft cannot see, so batches "
+                f"would get the wrong weights. Pass an nn.CrossEntropyLoss itself, or {_RETURN_A_COUNT}."
+            )
+            return
+
+
+def _counts_otherwise(node: Any) -> bool:
+    return node._saved_ignore_index % 2**64 != IGNORED % 2**64 or getattr(node, "_saved_weight", None) is not None
 
 
 def scalar(value: Any, what: str) -> Tensor:

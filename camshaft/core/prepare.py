@@ -41,6 +41,7 @@ def prepare(engine: IgniteEngine, *, own_loop: bool = False) -> Run:
         patched: Any = engine
         patched.terminate, patched.terminate_epoch = run.terminate, run.terminate_epoch
         patched.request_stop, patched.describe = run.request_stop, partial(describe, engine)
+        patched.request_end = run.request_end
         patched.attach, patched.set_data = partial(attach_all, engine), partial(lacking, "set_data")
     return run
 

@@ -22,7 +22,7 @@ from camshaft.core.wiring import Wiring
 from camshaft.data import randomness
 from camshaft.data.batches import batch_size
 from camshaft.data.feed import Feed
-from camshaft.distributed.collectives import gather_json
+from camshaft.distributed.collectives import explain_lost_peer, gather_json
 
 _MOST_FRUITLESS_BATCHES = 1000
 
@@ -81,9 +81,9 @@ class Run:
     def request_stop(self, reason: str = "a stop was requested") -> None:
         self.agreement.asked.stop = self.agreement.asked.stop or reason
 
-    def request_end(self, reason: str) -> None:
+    def request_end(self, reason: str = "an end was requested") -> None:
         """Unlike a stop, an end is final: running again trains nothing."""
-        self.agreement.asked.end = reason
+        self.agreement.asked.end = reason or "an end was requested"
 
     def terminate(self, skip_completed: bool = False) -> None:
         self.terminated = "skip_completed" if skip_completed else True
@@ -135,6 +135,7 @@ class Run:
                 except BaseException as error:
                     for contexts in (state.update_contexts, state.batch_contexts, self._reentry):
                         contexts.close()
+                    explain_lost_peer(error)
                     self.fire(Events.EXCEPTION_RAISED, error)
                     raise
         finally:

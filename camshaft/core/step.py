@@ -109,7 +109,9 @@ class TrainStep:
         if run is None:  # a stock engine with none of our handlers
             self._bind(run := Run(engine))
         if run.step is not self:
-            raise TypeError("Give the engine the TrainStep itself, not a function that calls it. Subclass it instead.")
+            raise TypeError(
+                "Give the engine the TrainStep itself, not a function that calls it. Or extend its __call__."
+            )
         if not run.active:
             run.state.window.is_open = False
             run.state.window._add_batch(last=True)

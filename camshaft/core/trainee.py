@@ -71,7 +71,7 @@ def callable_parts(model: nn.Module) -> list[nn.Module]:
     return list(model.children()) if type(model) in (nn.ModuleDict, nn.ModuleList) else [model]
 
 
-def rate_claims(optimizers: Iterable[int], occasions: Iterable[str]) -> list[str]:
+def rate_claims(optimizers: Iterable[int], occasions: Iterable[str] = ("step", "epoch", "validation")) -> list[str]:
     return [f"set the rate of optimizer {index} after each {when}" for when in occasions for index in optimizers]
 
 

@@ -48,13 +48,9 @@ class Window:
         self.skipped = self.skipped or reason
 
     def gradients(self) -> list[Tensor]:
-        return [
-            parameter.grad
-            for optimizer in self._optimizers
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-            if parameter.grad is not None
-        ]
+        parameters = [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
+        once = dict.fromkeys(parameters) if len(self._optimizers) > 1 else parameters  # two may share one
+        return [parameter.grad for parameter in once if parameter.grad is not None]
 
     def gradient_norm(self) -> Tensor:
         """The global 2-norm, on the device. With sharded weights, every rank must call it."""

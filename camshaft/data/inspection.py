@@ -27,6 +27,10 @@ def is_one_shot(data: Any) -> bool:
     return isinstance(data, Iterator)
 
 
+def has_one_iterator(data: Any) -> bool:
+    return getattr(getattr(data, "_workers", data), "persistent_workers", False) or hasattr(data, "state_dict")
+
+
 def _members(data: Any) -> list[Any]:
     """The data and the objects within it that decide its order, each once."""
     batch_sampler = getattr(data, "batch_sampler", None)

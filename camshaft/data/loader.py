@@ -56,6 +56,7 @@ class Loader:
         self.seed = seed
         self.drop_last = drop_last
         self._epoch = 0
+        self._chosen_epoch: int | None = None
         self._told_for: int | None = None
         self._orders = _Orders(batch_size)
         self._batches = _Batches(dataset, dataloader_options.pop("collate_fn", None) or default_collate, seed)
@@ -72,7 +73,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order, counting from 0. Each pass moves on by itself."""
-        self._epoch = epoch
+        self._epoch = self._chosen_epoch = epoch
 
     def __len__(self) -> int:
         """The iterations in an epoch. It is the same on all ranks, though some may lack a last batch."""
@@ -95,7 +96,7 @@ class Loader:
 
     def _iterate(self, start: int) -> Iterator[Any]:
         epoch, total = self._epoch, len(self.dataset)
-        self._epoch += 1
+        self._epoch, self._chosen_epoch = epoch + 1, None
         # RandomState's stream is frozen, so a checkpoint means the same order under any numpy.
         indices = np.random.RandomState([self.seed, epoch]).permutation(total) if self.shuffle else np.arange(total)
         self._orders.epoch, self._orders.indices, self._orders.starts = epoch, indices, self._starts(start)
@@ -108,6 +109,9 @@ class Dealer:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self.iterate = loader._iterate
+
+    def chosen_epoch(self, otherwise: int) -> int:
+        return otherwise if self._loader._chosen_epoch is None else self._loader._chosen_epoch
 
     def batches_left(self, samples_done: int) -> int:
         return len(self._loader._starts(samples_done))

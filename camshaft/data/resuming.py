@@ -51,6 +51,10 @@ class LoaderReader(Reader):
     def sits_out(self) -> bool:
         return not self.left() and self._dealer.rounds_left(self._samples_done()) > 0
 
+    def open(self) -> None:
+        self.passes = self._dealer.chosen_epoch(otherwise=self.passes)
+        super().open()
+
     def close(self) -> None:
         super().close()
         self._samples_before = self._taken_before = 0

@@ -18,14 +18,21 @@ _FIRST_ROUND_BYTES = 2048
 _BUCKET_BYTES = 32 * 2**20
 
 
+_PEER_FAILED = "Another rank has failed or stopped answering. Its own error, if it printed one, is the cause."
+
+
 @contextmanager
 def _blaming_the_first_failure() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RuntimeError(
-            "Another rank has failed or stopped answering. Its own error, if it printed one, is the cause."
-        ) from error
+        raise RuntimeError(_PEER_FAILED) from error
+
+
+def explain_lost_peer(error: BaseException) -> None:
+    """For gloo's errors from within DDP or FSDP, which speak only of sockets."""
+    if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
+        error.add_note(_PEER_FAILED)
 
 
 def start_adding_up(layout: Layout, numbers: Sequence[float]) -> Callable[[], list[float]]:

@@ -18,9 +18,9 @@ from camshaft.core.handler import Handler, on
 from camshaft.core.notices import notify, warn
 from camshaft.core.options import check_choice, check_integer
 from camshaft.core.run import Run
-from camshaft.core.score import Score
-from camshaft.core.summary import plain_numbers
 from camshaft.distributed.collectives import gather_json
+from camshaft.results.score import Score
+from camshaft.results.summary import plain_numbers
 from camshaft.storage import restoring
 from camshaft.storage.choosing import choose, on_first_rank, settle
 from camshaft.storage.contents import Contents

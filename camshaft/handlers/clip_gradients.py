@@ -1,6 +1,5 @@
 """Gradient clipping."""
 
-from camshaft.core import gradients
 from camshaft.core.engine import Engine
 from camshaft.core.events import Events, Phase
 from camshaft.core.handler import Handler, on
@@ -33,4 +32,5 @@ class ClipGradients(Handler):
             # Clamped, since an `if` on the norm would make the host wait for the device.
             window.scale_gradients((self.max_norm / (norm + 1e-6)).clamp_(max=1.0))
         elif self.max_value is not None:
-            gradients.clamp(window.gradients(), self.max_value)
+            for gradient in window.gradients():
+                gradient.clamp_(-self.max_value, self.max_value)

@@ -8,7 +8,7 @@ from camshaft.core.events import Events, Phase
 from camshaft.core.handler import Handler, on
 from camshaft.core.options import check_integer, check_positive
 from camshaft.core.run import run_of
-from camshaft.core.score import Score
+from camshaft.results.score import Score
 
 
 class EarlyStopping(Handler):

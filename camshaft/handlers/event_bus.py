@@ -13,7 +13,7 @@ from camshaft.core.every import Every, check_when, expected
 from camshaft.core.handler import Handler, on
 from camshaft.core.means import Means
 from camshaft.core.run import Run, run_of
-from camshaft.core.summary import effective_batch, introduction, outcome, plain, plain_number, plain_numbers
+from camshaft.results.summary import effective_batch, introduction, outcome, plain, plain_number, plain_numbers
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.dispatch import Dispatcher
 

@@ -48,6 +48,7 @@ class MixedPrecision(Handler):
         self.growth_interval = growth_interval
         self.scale = float(init_scale)
         self._clean_steps = 0
+        self._statistics: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._dtype: torch.dtype | None = None
 
     @on(Events.STARTED, phase=Phase.COMPILE)
@@ -69,6 +70,12 @@ class MixedPrecision(Handler):
             context = torch.autocast(engine.state.device.type, self._dtype, cache_enabled=False)
             engine.state.forward_contexts.enter_context(context)
 
+    @on(Events.STEP_STARTED, phase=Phase.UNSCALE)
+    def remember_statistics(self, engine: Engine) -> None:
+        if self._dtype == torch.float16:
+            norms = (m for m in engine.state.model.modules() if m.training and getattr(m, "track_running_stats", False))
+            self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers(recurse=False)]
+
     @on(Events.BACKWARD_STARTED, phase=Phase.SCALE)
     def scale_objective(self, engine: Engine) -> None:
         objective = engine.state.objective
@@ -88,6 +95,8 @@ class MixedPrecision(Handler):
                 self.scale, self._clean_steps = self.scale * 2, 0
             return
         window.skip("the fp16 gradients overflowed")
+        for buffer, before in self._statistics:  # an overflow in the forward pass would stay in them for good
+            buffer.copy_(torch.where(buffer.isfinite(), buffer, before))
         self.scale, self._clean_steps = self.scale / 2, 0
         if self.scale < self.min_scale:
             raise FloatingPointError(

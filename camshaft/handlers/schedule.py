@@ -1,6 +1,7 @@
 """Driving one of torch's learning-rate schedulers."""
 
 import copy
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from camshaft.core.engine import Engine
 from camshaft.core.events import Events, Phase
 from camshaft.core.handler import Handler, on
+from camshaft.core.notices import warn
 from camshaft.core.options import check_choice
 from camshaft.core.run import Run, run_of
-from camshaft.core.score import Score
 from camshaft.core.trainee import rate_claims, set_rate
+from camshaft.results.score import Score
 
 
 class Schedule(Handler):
@@ -39,7 +41,14 @@ class Schedule(Handler):
         self.scheduler = scheduler
         self.per = per if metric is None else "validation"
         self.metric = metric
+        # What it was built with. Loading replaces these too, so a change in the program needs a warning.
+        options = inspect.signature(type(scheduler)).parameters.keys() - {"last_epoch"}
+        built = {key: value for key, value in vars(scheduler).items() if key in options}
+        self._built = {key: value for key, value in built.items() if type(value) in (int, float, str, bool)}
         self._score = None if metric is None else Score(metric)
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), **self._built}
 
     def _claims(self, run: Run) -> list[str]:
         optimizers = run.state.optimizers
@@ -71,6 +80,7 @@ class Schedule(Handler):
         groups = self.scheduler.optimizer.param_groups
         return {
             "type": type(self.scheduler).__name__,
+            "built": self._built,
             "scheduler": _without_functions(self.scheduler.state_dict()),
             "rates": [[float(group["lr"]), float(group.get("initial_lr", 0))] for group in groups],
         }
@@ -78,6 +88,12 @@ class Schedule(Handler):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["type"] != type(self.scheduler).__name__:
             raise ValueError(f"it was saved with a {state['type']}, and now has a {type(self.scheduler).__name__}")
+        if changed := [key for key, value in self._built.items() if state["built"].get(key, value) != value]:
+            warn(
+                f"The scheduler's {', '.join(changed)} changed in the program, but the checkpoint's is used. "
+                f"To start the new schedule, pass Checkpoint(..., leave_out=[{self.name!r}])."
+            )
+        self._built = state["built"]
         self.scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
         # Where the user has chosen a new base rate, the schedule goes on from the same place, to scale.
         for index, group in enumerate(self.scheduler.optimizer.param_groups[: len(state["rates"])]):

@@ -14,7 +14,7 @@ from camshaft.core.run import Run
 
 
 class Throughput(Handler):
-    """Put `throughput/...` in the metrics: rates over the last `window` steps, and totals across resumes.
+    """Put `throughput/...` in the metrics: rates over the last `steps` steps, and totals across resumes.
 
     Samples and targets are those of all ranks; times and memory are this rank's. Rates leave out
     validation and saving. Times are the host's, so that measuring never waits for a device.
@@ -22,11 +22,11 @@ class Throughput(Handler):
 
     claims = ("measure the throughput",)
 
-    def __init__(self, window: int = 20, *, name: str | None = None) -> None:
+    def __init__(self, steps: int = 20, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        check_integer("window", window)
-        self.window = window
-        self._recent: deque[tuple[float, float, float, float]] = deque(maxlen=window)
+        check_integer("steps", steps)
+        self.steps = steps
+        self._recent: deque[tuple[float, float, float, float]] = deque(maxlen=steps)
         self._totals = _zeros()
         self._mark = self._asked = self._data = self._compute = 0.0
 

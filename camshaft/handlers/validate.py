@@ -19,12 +19,12 @@ from camshaft.core.run import Run, run_of
 from camshaft.core.scoring import Forward
 from camshaft.core.state import State
 from camshaft.core.step import TrainStep
-from camshaft.core.tally import Tally, check_metrics
 from camshaft.core.trainee import modules_of
 from camshaft.core.wiring import Validation
 from camshaft.data import inspection, randomness
 from camshaft.data.feed import whole_pass
 from camshaft.distributed.collectives import gather_json
+from camshaft.results.tally import Tally, check_metrics
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,6 @@ class Validate(Handler):
         self.metrics = dict(metrics or {})
         self.at_start = at_start
         self.prefix = prefix
-        self._reported: list[str] = []
 
     def run(self, engine: IgniteEngine) -> dict[str, Any]:
         """Evaluate now, on all ranks, and return the metrics. No handler acts on them."""
@@ -94,10 +93,11 @@ class Validate(Handler):
 
     @on(Events.STARTED, phase=Phase.VALIDATE)
     def validate_at_start(self, engine: Engine) -> None:
-        if engine.state.layout.world_size == 1:
-            for key, each in self._sets.items():
-                if inspection.length_of(each.data) == 0:
-                    raise _empty(key)
+        for key, each in self._sets.items():
+            if engine.state.layout.world_size == 1 and inspection.length_of(each.data) == 0:
+                raise _empty(key)
+            if each.data is engine.state.dataloader and inspection.has_one_iterator(each.data):
+                raise ValueError("This loader can be in one pass at a time, and is the training's. Make a second one.")
         if self.at_start and not engine.state.resumed:
             self._validate_and_report(run_of(engine))
 
@@ -108,16 +108,21 @@ class Validate(Handler):
 
     def _validate_and_report(self, run: Run) -> None:
         state = run.state
-        for name in self._reported:
-            state.metrics.pop(name, None)
         before = dict(state.metrics)
         self._validate(run)
-        # What a listener of VALIDATION_COMPLETED adds is a result too.
-        fresh = {name: value for name, value in state.metrics.items() if before.get(name, before) is not value}
-        self._reported = list(fresh)
+        # What a listener of VALIDATION_COMPLETED adds is a result too, even where it sets the same value again.
+        fresh = {
+            name: value
+            for name, value in state.metrics.items()
+            if before.get(name, before) is not value or self._is_result(name, run)
+        }
         run.wiring.validated.update(fresh)
         state.validation = {**state.validation, **fresh}
         run.wiring.announce("validation", state.step, fresh)
+
+    def _is_result(self, name: str, run: Run) -> bool:
+        others = tuple(f"{prefix}/" for prefix in run.wiring.validations if prefix != self.prefix)
+        return name in run.wiring.validated and not name.startswith(others)
 
     def _validate(self, run: Run) -> dict[str, Any]:
         state = run.state

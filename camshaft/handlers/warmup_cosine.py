@@ -1,15 +1,21 @@
 """The usual learning-rate schedule of language models."""
 
 import math
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.optim import Optimizer
 
 from camshaft.core.engine import Engine
 from camshaft.core.events import Events, Phase
 from camshaft.core.handler import Handler, on
+from camshaft.core.notices import warn
 from camshaft.core.options import check_integer, check_positive
 from camshaft.core.run import Run
 from camshaft.core.trainee import rate_claims, set_rate
 
 _LONGEST_WARMUP = 5000
+_last_rates: WeakKeyDictionary[Optimizer, list[float]] = WeakKeyDictionary()
 
 
 class WarmupCosine(Handler):
@@ -41,7 +47,7 @@ class WarmupCosine(Handler):
         self._warmup = self._total = 0
 
     def _claims(self, run: Run) -> list[str]:
-        return rate_claims(range(len(run.state.optimizers)), ("step", "epoch", "validation"))
+        return rate_claims(range(len(run.state.optimizers)))
 
     @on(Events.STARTED, phase=Phase.PLAN)
     def plan(self, engine: Engine) -> None:
@@ -54,6 +60,10 @@ class WarmupCosine(Handler):
                 "WarmupCosine cannot know the run's length, since the data has none. "
                 "Pass max_steps to run(), or total_steps to WarmupCosine."
             )
+        for optimizer in () if state.resumed else state.optimizers:  # a rate set by hand for a second stage
+            for group, last in zip(optimizer.param_groups, _last_rates.get(optimizer, ()), strict=False):
+                if float(group["lr"]) != last and not isinstance(group["lr"], Tensor):
+                    group["initial_lr"] = group["lr"]
         groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
         peak = max(float(group.setdefault("initial_lr", float(group["lr"]))) for group in groups)
         if self.min_lr > peak:
@@ -68,13 +78,18 @@ class WarmupCosine(Handler):
             for group in optimizer.param_groups:
                 set_rate(group, self._rate(step, float(group.setdefault("initial_lr", group["lr"]))))
 
+    @on(Events.COMPLETED | Events.EXCEPTION_RAISED, phase=Phase.PLAN)
+    def note_rates(self, engine: Engine, error: BaseException | None = None) -> None:
+        for optimizer in engine.state.optimizers:
+            _last_rates[optimizer] = [float(group["lr"]) for group in optimizer.param_groups]
+
     @on(Events.GRADIENTS_READY, phase=Phase.PLAN)
     def check_length(self, engine: Engine) -> None:
         window = engine.state.window
         if window.batches > window.size and self.total_steps is None:
-            raise ValueError(
-                "The step function does not update on every batch, so WarmupCosine cannot know the run's "
-                "length in steps. Pass total_steps."
+            warn(
+                "The step function has not updated on every batch, so WarmupCosine's schedule is too long. "
+                "If it accumulates, pass total_steps."
             )
 
     def _rate(self, step: int, peak: float) -> float:

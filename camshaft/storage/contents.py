@@ -8,12 +8,12 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from camshaft.core.run import Run
-from camshaft.core.summary import plain_numbers
-from camshaft.core.trainee import named_parameters
+from camshaft.core.trainee import named_parameters, plain_key, unwrapped
 from camshaft.data import randomness
 from camshaft.data.batches import fingerprint
 from camshaft.distributed.collectives import gather_json
 from camshaft.distributed.shards import local
+from camshaft.results.summary import plain_numbers
 from camshaft.storage import codec
 from camshaft.storage.modules import weights_of
 from camshaft.storage.optimizers import Options, optimizer_state, options_of
@@ -32,6 +32,8 @@ class Contents:
         self.chosen: list[Options] = []
         self._last_seen: list[Options] = []
         self._buffers: Buffers = {}
+        self._first_switches: dict[str, bool] = {}
+        self._flipped: dict[str, bool] = {}
         self._first_loss: int | None = None
         self._never_finite: set[str] = set()
 
@@ -59,12 +61,21 @@ class Contents:
         weights = weights_of(self.run.state.model).items()
         return {key: v for key, v in weights if isinstance(v, Tensor) and not isinstance(v, nn.Parameter)}
 
+    def switches(self) -> dict[str, tuple[Any, str]]:
+        """What a listener may flip once, say to unfreeze a part, and would not flip again after a resume."""
+        modules = unwrapped(self.run.state.model).named_modules()
+        switches: dict[str, tuple[Any, str]] = {f"{plain_key(name)}.training": (m, "training") for name, m in modules}
+        return switches | {f"{name}.requires_grad": (p, "requires_grad") for p, name in self.names().items()}
+
+    def _switch_values(self) -> dict[str, bool]:
+        return {key: getattr(*switch) for key, switch in self.switches().items()}
+
     def begin(self) -> None:
         """Note how the program has set things up, and find out now what would fail at the first save."""
         state, now = self.run.state, [options_of(optimizer) for optimizer in self.run.state.optimizers]
         weights = {k: v for k, v in weights_of(state.model).items() if not (isinstance(v, Tensor) and is_lazy(v))}
         if not self.chosen:
-            self.chosen = now
+            self.chosen, self._first_switches = now, self._switch_values()
             self._first_loss = fingerprint(state.loss_fn.state_dict()) if isinstance(state.loss_fn, nn.Module) else None
             fixed = {k: v for k, v in weights.items() if isinstance(v, Tensor) and not v.requires_grad}
             self._never_finite = {key for key, tensor in fixed.items() if not is_finite(local(tensor))}  # such as masks
@@ -93,9 +104,17 @@ class Contents:
                 key: other[names[v]] for key, v in weights.items() if isinstance(v, Tensor) and names.get(v) in other
             }
             snapshot.add(part, weights | swapped)
+        if run.active:  # after the run, eval mode is no part of the training
+            self._flipped = dict(sorted(self._switch_values().items() - self._first_switches.items()))
         shared, own = self._by_owner()
         snapshot.add(
-            "state", {"counters": run.bookmark.counters(), "validated": sorted(run.wiring.validated), "states": shared}
+            "state",
+            {
+                "counters": run.bookmark.counters(),
+                "validated": sorted(run.wiring.validated),
+                "switches": self._flipped,
+                "states": shared,
+            },
         )
         local_state = {
             "random": randomness.capture(state.device) if run.active else run.bookmark.random,

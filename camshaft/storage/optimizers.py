@@ -54,6 +54,8 @@ def load_optimizer(
     names: Mapping[Tensor, str],
     chosen: Options,
     left_out: Collection[str],
+    *,
+    scheduled: bool,
 ) -> Options:
     """Returns the choice of options that is in force now."""
     if saved["type"] != type(optimizer).__name__:
@@ -79,6 +81,8 @@ def load_optimizer(
         group.update({key: live[key] for key in (*_KERNEL_OPTIONS, "param_names") if key in live})
         if isinstance(live.get("lr"), Tensor):
             group["lr"] = torch.as_tensor(group["lr"]).to(live["lr"])
+        if "initial_lr" in group and "initial_lr" not in live and not scheduled:
+            _end_schedule(group, live, left_out)
         if index < min(len(chosen), len(in_force)):
             _reconcile(group, chosen[index], in_force[index], left_out)
     optimizer.load_state_dict(
@@ -88,6 +92,17 @@ def load_optimizer(
         if saved["dtypes"][names[parameter]] == parameter.dtype:
             _undo_casts(optimizer.state.get(parameter, {}), state.get(index, {}))
     return list(in_force)
+
+
+def _end_schedule(group: dict[str, Any], live: dict[str, Any], left_out: Collection[str]) -> None:
+    if "lr" in left_out:
+        group["lr"] = live["lr"]
+        del group["initial_lr"]
+    elif group["lr"] != live["lr"]:
+        warn(
+            f"The checkpoint's rate of {group['lr']} came from a schedule that this run lacks, and stays as it is. "
+            "To use the program's rate, pass Checkpoint(..., leave_out=['lr'])."
+        )
 
 
 def _state_value(value: Any, parameter: Tensor) -> Any:

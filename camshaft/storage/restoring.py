@@ -8,6 +8,7 @@ import torch
 
 from camshaft.core.notices import warn
 from camshaft.core.options import check_choice
+from camshaft.core.trainee import rate_claims
 from camshaft.data import randomness
 from camshaft.data.batches import fingerprint
 from camshaft.data.reader import warn_inexact
@@ -33,6 +34,9 @@ def restore(contents: Contents, reader: Reader, leave_out: Collection[str]) -> N
         check_choice("Each of leave_out", part, sorted(parts))
 
     load_weights(state.model, reader.tree("model"), strict=True, source=str(reader.folder))
+    switches = contents.switches()
+    for key in shared["switches"].keys() & switches.keys():
+        setattr(*switches[key], shared["switches"][key])
     buffers = contents.model_buffers()
     with torch.no_grad():
         for key, value in local["buffers"].items():
@@ -59,7 +63,9 @@ def _restore_optimizers(contents: Contents, saved: list[dict[str, Any]], leave_o
     if len(saved) != len(optimizers):
         raise ValueError(f"there were {len(saved)}, and are now {len(optimizers)}")
     for index, optimizer in enumerate(optimizers):
-        contents.chosen[index] = load_optimizer(optimizer, saved[index], names, contents.chosen[index], leave_out)
+        scheduled = any(claim in contents.run.wiring.claims for claim in rate_claims([index]))
+        chosen = contents.chosen[index]
+        contents.chosen[index] = load_optimizer(optimizer, saved[index], names, chosen, leave_out, scheduled=scheduled)
 
 
 def _restore_holders(

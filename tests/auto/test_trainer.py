@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,16 @@ from camshaft import AutoTrainer, DeviceConfig, Engine, Every, TrainerStrategy, 
 from camshaft.cli import main
 from camshaft.handlers import EventBus
 from camshaft.sinks import JsonlSink
-from tests.support import Stream, assert_same, batched, plain_training, token_loss, token_model, token_samples
+from tests.support import (
+    Stream,
+    assert_same,
+    batched,
+    plain_tokens,
+    plain_training,
+    token_loss,
+    token_model,
+    token_samples,
+)
 
 SAMPLES = token_samples(12)
 DATA = batched(SAMPLES, 2)
@@ -140,3 +150,12 @@ def test_doctor(capsys):
     assert main(["doctor"]) == 0
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert rows["torch"] == torch.__version__ and rows["gloo"] == "available" and "cores" in rows["cpu"]
+
+
+def test_planning_leaves_nothing_hollow_in_a_cache():
+    offset = functools.cache(lambda: torch.zeros(()))
+    model = token_model()
+    forward = lambda model, batch: (model(batch["x"] + offset()), batch["y"])  # noqa: E731
+    options = {"forward": forward, "loss": nn.functional.cross_entropy, "use_warmup_cosine": False}
+    quiet(model, torch.optim.SGD, [{"x": x, "y": y} for x, y in DATA], learning_rate=0.1, **options).train()
+    assert_same(model, plain_tokens(DATA), 1e-12)

@@ -80,9 +80,9 @@ class Annealed(nn.Module):
         return x / self.calls
 
 
-def bare_scheduler(engine):
+def bare_scheduler(engine, event=Events.OPTIMIZER_STEPPED):
     scheduler = torch.optim.lr_scheduler.LambdaLR(engine.state.optimizers[0], lambda step: 1 / (1 + step))
-    engine.add_event_handler(Events.OPTIMIZER_STEPPED, lambda: scheduler.step())
+    engine.add_event_handler(event, lambda: scheduler.step())
 
 
 class OwnGenerator(Augmented):
@@ -99,6 +99,10 @@ class OwnGenerator(Augmented):
     [
         ({"middle": Annealed}, "nothing saves (model.1.calls)"),
         ({"more": bare_scheduler}, "Schedule(scheduler)"),
+        (
+            {"more": lambda engine: bare_scheduler(engine, Events.EPOCH_COMPLETED), "data": lambda: Loader(SAMPLES, 2)},
+            "Schedule(scheduler)",
+        ),
         ({"data": lambda: DataLoader(OwnGenerator(0), 6)}, "other batches"),
         ({"data": lambda seeds=itertools.count(): DataLoader(OwnGenerator(next(seeds)), 6)}, "Even two uninterrupted"),  # noqa: B008
     ],

@@ -102,8 +102,10 @@ def test_bad_losses(loss_fn, message):
         engine_with(loss_fn)[0].run(DATA)
 
 
-def test_an_ignore_index_hidden_in_a_lambda_is_warned_of():
-    engine, _ = engine_with(lambda p, y: F.cross_entropy(p.flatten(0, 1), y.flatten().clamp(0), ignore_index=0))
+@pytest.mark.parametrize(("wrap", "smoothing"), [(lambda loss: loss, 0), (Loss, 0), (lambda loss: 2 * loss, 0.1)])
+def test_an_ignore_index_hidden_in_a_lambda_is_warned_of(wrap, smoothing):
+    options = {"ignore_index": 0, "label_smoothing": smoothing}
+    engine, _ = engine_with(lambda p, y: wrap(F.cross_entropy(p.flatten(0, 1), y.flatten().clamp(0), **options)))
     with pytest.warns(UserWarning, match="ignore_index"):
         engine.run(DATA)
 

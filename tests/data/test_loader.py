@@ -74,3 +74,10 @@ def test_drop_last_and_collate_fn():
 def test_bad_input(arguments, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Loader(*arguments, **options)
+
+
+def test_the_engine_follows_an_epoch_that_the_user_chose():
+    loader, (engine, _) = Loader(Noisy(), 11, shuffle=True), weight_engine()
+    loader.set_epoch(1)
+    assert torch.equal(engine.run(loader).batch[0], two_epochs()[1])
+    assert torch.equal(engine.run(loader).batch[0], two_epochs()[0])

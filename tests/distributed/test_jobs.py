@@ -57,6 +57,7 @@ def test_one_ranks_exception_ends_the_job_with_its_cause():
 def test_after_a_ranks_death_torchrun_restarts_and_resumes():
     result = torchrun("--max-restarts=1", *JOB, "die")
     assert result.returncode == 0 and "step_00000003" in result.stdout, result.stdout
+    assert "Another rank has failed" in result.stdout
     assert_same(load_file("result.safetensors"), one_process(), 1e-11)
 
 

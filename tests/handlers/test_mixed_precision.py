@@ -6,9 +6,11 @@ import torch
 from camshaft import Engine, Events, TrainStep
 from camshaft.handlers import EMA, ClipGradients, GuardNonFinite, MixedPrecision, Schedule, Validate
 from tests.support import (
+    Weight,
     assert_same,
     batched,
     gradients,
+    mean_loss,
     record,
     token_engine,
     token_loss,
@@ -89,3 +91,17 @@ def test_an_exception_does_not_leak_the_autocast():
     with pytest.raises(ZeroDivisionError):
         engine.run(DATA)
     assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_forward_overflow_stays_out_of_batch_norm():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1))
+    engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+    state = engine.attach(MixedPrecision("fp16")).run([(torch.tensor([[1e9], [0]]), torch.zeros(2, 1))])
+    assert state.skipped_steps == 1 and model[1].running_var.item() == 1
+
+
+def test_a_parameter_of_two_optimizers_is_unscaled_once():
+    model = Weight()
+    engine = Engine(TrainStep(model, [torch.optim.SGD(model.parameters(), lr=1) for _ in range(2)], mean_loss))
+    engine.attach(MixedPrecision("fp16")).run([gradients(1)])
+    assert model.w.item() == -2

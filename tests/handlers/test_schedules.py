@@ -69,3 +69,12 @@ def test_seed():
     engine.run([gradients(1)])
     expected = torch.rand((), generator=torch.Generator().manual_seed(7)).item()
     assert draws == [(expected, random.Random(7).random(), np.random.RandomState(7).rand())]
+
+
+def test_a_second_stage_peaks_at_a_rate_set_by_hand():
+    engine, _ = weight_engine(WarmupCosine(1))
+    rates = record(engine, Events.OPTIMIZER_STEPPED, lambda state: state.metrics["train/lr"])
+    for by_hand in ({}, {}, {"lr": 0.01}):
+        engine.state.optimizers[0].param_groups[0].update(by_hand)
+        engine.run([gradients(1)] * 2)
+    assert rates == [1, 0, 1, 0, 0.01, 0]

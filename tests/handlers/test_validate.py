@@ -117,3 +117,19 @@ def test_on_demand_sets_the_model_up_and_trains_nothing():
 def test_bad_input(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         weight_engine(make())[0].run([gradients(1)])
+
+
+def test_a_listener_can_keep_a_running_best():
+    engine, _ = weight_engine(Validate([gradients(-1)], Every(steps=1)))
+    metrics = engine.state.metrics
+    engine.add_event_handler(
+        Events.VALIDATION_COMPLETED, lambda: metrics.update(best=min(metrics.get("best", 9), metrics["valid/loss"]))
+    )
+    engine.run([gradients(1)] * 3)
+    assert engine.state.validation == {"valid/loss": 3, "best": 1}
+
+
+def test_the_trainings_own_persistent_loader_is_refused():
+    loader = DataLoader([(1.0, 1.0)], num_workers=1, persistent_workers=True)
+    with pytest.raises(ValueError, match="Make a second one"):
+        weight_engine(Validate(loader))[0].run(loader)

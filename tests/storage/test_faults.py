@@ -72,7 +72,9 @@ def test_a_crash_at_every_operation_leaves_a_run_that_resumes(before_each_operat
     first_commit = names.index("rename")
     assert names[:first_commit].count("fsync") >= 5 and "unlink" not in names[:first_commit]
     # Each new folder is synced, renamed into place, and that rename is synced before anything is pruned.
-    commits = [index for index in range(len(names)) if names[index - 3 : index + 1] == ["replace", "open", "fsync", "rename"]]
+    commits = [
+        index for index in range(len(names)) if names[index - 3 : index + 1] == ["replace", "open", "fsync", "rename"]
+    ]
     assert len(commits) == 5 and all("fsync" in names[index : index + 4] for index in commits)
     starts = []
     for index in range(len(names)):

@@ -277,3 +277,40 @@ def test_a_save_before_the_schedule_has_stepped_is_made_again():
     with pytest.raises(ZeroDivisionError):
         run("run", crash=True)
     assert run("run", crash=False) == -1.75
+
+
+def test_a_rate_left_by_a_schedule_that_is_gone_is_warned_of():
+    weight_engine(Checkpoint("run"), WarmupCosine())[0].run([gradients(1)], max_steps=3)
+    with pytest.warns(UserWarning, match="rate of 0.0 came from a schedule"):
+        weight_engine(Checkpoint("run"))[0].run([gradients(1)], max_steps=4)
+    assert weight_engine(Checkpoint("run", leave_out="lr"))[0].run([gradients(1)], max_steps=5).metrics["train/lr"] == 1
+
+
+def test_a_changed_scheduler_is_warned_of():
+    def run(steps):
+        engine, _ = weight_engine(Checkpoint("run"))
+        engine.attach(Schedule(torch.optim.lr_scheduler.CosineAnnealingLR(engine.state.optimizers[0], steps)))
+        engine.run([gradients(1)], max_steps=steps)
+
+    run(2)
+    with pytest.warns(UserWarning, match="T_max changed"):
+        run(4)
+
+
+def test_what_was_unfrozen_stays_so():
+    def run(folder, epochs):
+        engine, model = token_engine(Checkpoint(folder), Seed(0), dropout=0.5)
+        model[0].requires_grad_(False), model[2].eval()
+        engine.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: model.requires_grad_().train())
+        engine.run(batched(token_samples(4), 2), max_epochs=epochs)
+        return model
+
+    run("stopped", 3)
+    assert_same(run("stopped", 4), run("straight", 4))
+
+
+def test_an_end_that_the_user_asks_for_is_final():
+    for _ in range(2):
+        engine, _ = weight_engine(Checkpoint("run"))
+        engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=2), lambda engine: engine.request_end("enough"))
+        assert engine.run([gradients(1)] * 5).step == 2
