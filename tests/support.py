@@ -143,7 +143,7 @@ def record(engine, event, read=lambda state: state.step):
 
 
 def stop_at(engine, step):
-    engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=step), lambda: engine.request_stop())
+    engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=step), engine.request_stop)
 
 
 def script_scores(engine, scores, name="valid/loss"):

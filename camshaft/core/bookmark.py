@@ -1,8 +1,15 @@
 """A run's place in its data, and how a later run gets back there."""
 
+import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from ignite.engine import Engine as IgniteEngine
+
+from camshaft.core.events import Events
+from camshaft.core.ignite_internals import slots
 from camshaft.core.notices import warn
 from camshaft.core.state import State
 from camshaft.core.wiring import Wiring
@@ -93,6 +100,24 @@ class Bookmark:
         state._epoch_of_step = max(state.epoch, 1)
         self._known, self.random = (state.epoch, state.iteration), None
         feed.skip_to(epochs, done)
+
+
+@contextmanager
+def saved_state_unchanged(engine: IgniteEngine, state: State, wiring: Wiring) -> Iterator[None]:
+    """EPOCH_STARTED fires again for a resumed epoch, so that listeners can set up what no checkpoint
+    holds. What they do to saved state, such as decaying a rate, they did the first time."""
+    listeners = {s.owner for s in slots(engine, Events.EPOCH_STARTED) if not s.is_bookkeeping}
+    holders = [h for h in wiring.handlers if h.name in listeners and hasattr(h, "state_dict")]
+    holders += wiring.extra.values() if listeners else []
+    states = [copy.deepcopy(holder.state_dict()) for holder in holders]
+    groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
+    options = [copy.deepcopy({key: group[key] for key in group if key != "params"}) for group in groups]
+    with randomness.preserved(state.device):
+        yield
+    for holder, saved in zip(holders, states, strict=True):
+        holder.load_state_dict(saved)
+    for group, saved in zip(groups, options, strict=True):
+        group.update(saved)
 
 
 def total_steps(state: State, feed: Feed) -> int | None:

@@ -28,13 +28,13 @@ class Engine(IgniteEngine):
         """Attach handlers. Their order changes nothing."""
         return attach_all(self, *handlers)
 
-    def request_stop(self, reason: str = "a stop was requested") -> None:
+    def request_stop(self, *, reason: str = "a stop was requested") -> None:
         """Interrupt the run on all ranks after the current window. The next run carries on."""
-        self._run.request_stop(reason)
+        self._run.request_stop(reason=reason)
 
-    def request_end(self, reason: str = "an end was requested") -> None:
+    def request_end(self, *, reason: str = "an end was requested") -> None:
         """End the run for good after the current window, as early stopping does."""
-        self._run.request_end(reason)
+        self._run.request_end(reason=reason)
 
     def describe(self) -> str:
         """A table of what runs on each event, in order."""

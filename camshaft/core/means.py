@@ -44,15 +44,18 @@ class Means:
             sums[name] = total + _wide(value) * weight, counted + _wide(count)
         return sums
 
+    def _if_single(self) -> dict[str, Number] | None:
+        """The values themselves, if no name has been added twice."""
+        means = {name: value for name, value, weight, count in self._entries if weight is count}
+        return means if len(means) == len(self._entries) else None
+
     def on_device(self) -> dict[str, Number]:
-        entries = self._entries
-        means = {name: value for name, value, weight, count in entries if weight is count}
-        if len(means) == len(entries):
-            return means
-        return {name: total / count for name, (total, count) in self._sums().items()}
+        return self._if_single() or {name: total / count for name, (total, count) in self._sums().items()}
 
     def over_ranks(self, layout: Layout) -> dict[str, float]:
         """Read the means. Collective. A name with no targets anywhere is left out."""
+        if layout.world_size == 1 and (single := self._if_single()):
+            return {name: float(value) for name, value in single.items()}
         totals, *others = gather_json(layout, self.totals())
         for name, (total, count) in (pair for other in others for pair in other.items()):
             before = totals.get(name, (0.0, 0.0))

@@ -1,6 +1,5 @@
 """The bookkeeping of a run, shared by our loop and ignite's."""
 
-import copy
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from camshaft.core import ignite_internals as internals
 from camshaft.core.agreement import Agreement
-from camshaft.core.bookmark import Bookmark, total_steps
+from camshaft.core.bookmark import Bookmark, saved_state_unchanged, total_steps
 from camshaft.core.events import COUNTERS, Events, Phase, PrivateEvents, StepEvents
 from camshaft.core.notices import warn
 from camshaft.core.ranks import take_place
@@ -78,16 +77,16 @@ class Run:
 
     # What handlers may ask
 
-    def request_stop(self, reason: str = "a stop was requested") -> None:
+    def request_stop(self, *, reason: str = "a stop was requested") -> None:
         self.agreement.asked.stop = self.agreement.asked.stop or reason
 
-    def request_end(self, reason: str = "an end was requested") -> None:
+    def request_end(self, *, reason: str = "an end was requested") -> None:
         """Unlike a stop, an end is final: running again trains nothing."""
         self.agreement.asked.end = reason or "an end was requested"
 
     def terminate(self, skip_completed: bool = False) -> None:
         self.terminated = "skip_completed" if skip_completed else True
-        self.request_stop("terminate() was called")
+        self.request_stop(reason="terminate() was called")
 
     def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
         self.epoch_terminated = "skip_epoch_completed" if skip_epoch_completed else True
@@ -96,7 +95,7 @@ class Run:
     def stop_and_raise(self, error: BaseException) -> None:
         """Raise only after the run has stopped in good order, so that its work is saved."""
         self._failure = self._failure or error
-        self.request_stop(str(error))
+        self.request_stop(reason=str(error))
 
     def agree(self, *, totals: bool = False, point: int = 0) -> None:
         self.agreement.reach(self.state, self.bookmark.feed if self.active else None, totals=totals, point=point)
@@ -231,25 +230,8 @@ class Run:
 
     def _open_epoch(self, engine: IgniteEngine) -> None:
         if self.state._in_epoch:
-            self._reentry.enter_context(self._saved_state_unchanged())
+            self._reentry.enter_context(saved_state_unchanged(engine, self.state, self.wiring))
         self.state._in_epoch, self.state.last_in_epoch = True, False
-
-    @contextmanager
-    def _saved_state_unchanged(self) -> Iterator[None]:
-        """EPOCH_STARTED fires again for a resumed epoch, so that listeners can set up what no checkpoint
-        holds. What they do to saved state, such as decaying a rate, they did the first time."""
-        listeners = {s.owner for s in internals.slots(self.engine, Events.EPOCH_STARTED) if not s.is_bookkeeping}
-        holders = [h for h in self.wiring.handlers if h.name in listeners and hasattr(h, "state_dict")]
-        holders += self.wiring.extra.values() if listeners else []
-        states = [copy.deepcopy(holder.state_dict()) for holder in holders]
-        groups = [group for optimizer in self.state.optimizers for group in optimizer.param_groups]
-        options = [copy.deepcopy({key: group[key] for key in group if key != "params"}) for group in groups]
-        with randomness.preserved(self.state.device):
-            yield
-        for holder, state in zip(holders, states, strict=True):
-            holder.load_state_dict(state)
-        for group, saved in zip(groups, options, strict=True):
-            group.update(saved)
 
     def _measure_epoch(self, engine: IgniteEngine) -> None:
         state, feed = self.state, self.feed

@@ -85,6 +85,8 @@ def set_rate(group: dict[str, Any], rate: float) -> None:
 def learning_rates(optimizers: list[Optimizer]) -> dict[str, Any]:
     """`train/lr` is the first group's; another group is named only where its rate differs."""
     rates = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
+    if len(rates) == 1 and type(rates[0]) is float:
+        return {"train/lr": rates[0]}
     # A scheduler changes a tensor rate in place.
     rates = [rate.clone() if isinstance(rate, torch.Tensor) else rate for rate in rates]
     named = {} if rates[0] is None else {"train/lr": rates[0]}

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import zlib
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -10,14 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+_WHOLE, _SEQUENCES = (Tensor, PackedSequence), (tuple, list)
+
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     """Rebuild nested containers with their own types, applying `change` to everything else."""
-    if isinstance(value, Tensor | PackedSequence):
+    if isinstance(value, _WHOLE):
         return change(value)
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         items = [map_leaves(item, change) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
+        if all(map(operator.is_, items, value)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
@@ -69,7 +72,7 @@ def move(
 ) -> Any:
     """Move tensors and objects with `.to`. `dtype` applies to floating-point tensors only.
 
-    `moved(before, after)` is told of each tensor.
+    `moved(before, after)` is told of each tensor that was copied.
     """
     # A non-blocking copy is safe only towards CUDA, where later work queues behind it.
     non_blocking = device.type == "cuda"
@@ -78,7 +81,7 @@ def move(
         if isinstance(leaf, Tensor):
             source = leaf.pin_memory() if non_blocking and leaf.is_cpu and not leaf.is_sparse else leaf
             result = source.to(device, dtype if leaf.is_floating_point() else None, non_blocking)
-            if moved is not None:
+            if moved is not None and result is not leaf:
                 moved(leaf, result)
             return result
         if isinstance(leaf, PackedSequence):

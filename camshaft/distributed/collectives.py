@@ -40,7 +40,7 @@ def start_adding_up(layout: Layout, numbers: Sequence[float]) -> Callable[[], li
     vector = torch.tensor(numbers, dtype=torch.float64, device="cpu")
     rows = vector.new_empty(layout.world_size, len(numbers))
     # A gather takes half as many hops as gloo's all-reduce, and at this size the hops are the cost.
-    work = dist.all_gather(list(rows), vector, group=layout.host_group(), async_op=True)
+    work = dist.all_gather(list(rows.unbind()), vector, group=layout.host_group(), async_op=True)
 
     def sums() -> list[float]:
         with _blaming_the_first_failure():

@@ -268,7 +268,7 @@ class Checkpoint(Handler):
         if self._writer.failure is not None:
             if wait:
                 raise self._writer.failure
-            self._run.request_stop("a checkpoint could not be written")  # then all ranks raise it together
+            self._run.request_stop(reason="a checkpoint could not be written")  # then all ranks raise it together
         if written is None:
             return False
         step = written.manifest.step

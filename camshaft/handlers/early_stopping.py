@@ -60,9 +60,9 @@ class EarlyStopping(Handler):
         else:
             self._misses += 1
         if self.patience is not None and self._misses >= self.patience:
-            run.request_end(f"early stopping: {self.metric} did not improve in {self.patience} validations")
+            run.request_end(reason=f"early stopping: {self.metric} did not improve in {self.patience} validations")
         elif self.should_stop is not None and self.should_stop(engine.state.step, score):
-            run.request_end(f"early stopping: {self.metric} is {score:g}")
+            run.request_end(reason=f"early stopping: {self.metric} is {score:g}")
 
     def state_dict(self) -> dict[str, Any]:
         rule = self.should_stop.state_dict() if hasattr(self.should_stop, "state_dict") else None

@@ -50,7 +50,7 @@ class GracefulStop(Handler):
             if number == self._received == signal.SIGINT:
                 raise KeyboardInterrupt
             self._received, name = number, signal.Signals(number).name
-            run.request_stop(f"{name} was received")
+            run.request_stop(reason=f"{name} was received")
             again = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
             # Not print, which may be what the signal has interrupted.
             with suppress(OSError):

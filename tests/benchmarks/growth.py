@@ -29,7 +29,7 @@ def long_run(device, steps=10_000):
             engine, marks = engine_for(model, optimizer, logging_bus(tracking_uri=address)), []
             engine.add_event_handler(
                 Events.ITERATION_COMPLETED(every=steps // 10),
-                lambda marks=marks: marks.append((now(device), megabytes())),
+                lambda engine, marks=marks: marks.append((now(device), megabytes())),
             )
             with contextlib.redirect_stderr(io.StringIO()):
                 engine.run(data)

@@ -62,7 +62,7 @@ def time_steps(device):
 
     torch.manual_seed(launch().rank)
     batches = [tuple(torch.randn(2, 128, 512, device=device)) for _ in range(8)]
-    data = Alternating(batches, by_hand, device, block=20, blocks=100)
+    data = Alternating(batches, by_hand, device, block=20, blocks=200)
     engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters()), loss_fn))
     engine.attach(GradientSync(), Accumulate(4)).run(data)
     assert_same(model, plain)

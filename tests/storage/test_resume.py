@@ -312,5 +312,5 @@ def test_what_was_unfrozen_stays_so():
 def test_an_end_that_the_user_asks_for_is_final():
     for _ in range(2):
         engine, _ = weight_engine(Checkpoint("run"))
-        engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=2), lambda engine: engine.request_end("enough"))
+        engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=2), lambda engine: engine.request_end(reason="enough"))
         assert engine.run([gradients(1)] * 5).step == 2
