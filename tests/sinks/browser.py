@@ -42,13 +42,14 @@ def browser_page():
             browser.close()
 
 
-def compare_runs(page, uri, experiment_id, metric="train/loss", runs=2):
+def compare_runs(page, uri, experiment_id, metric="train/loss", runs=2, search=""):
     """Open the experiment's charts, and return the chart of `metric` once it has a line for each run."""
     view = "compareRunsMode=CHART&workflowType=machine_learning"
     page.goto(f"{uri}/#/experiments/{experiment_id}/runs?{view}")
     page.get_by_placeholder("Search metric charts").wait_for()
     for close in page.locator('[data-component-id="mlflow.assistant.chat_panel.close"]').all():
         close.click()
+    page.get_by_placeholder("Search metric charts").fill(search)  # charts far down the page are not drawn
     chart = page.get_by_test_id("experiment-view-compare-runs-card").filter(
         has=page.get_by_role("heading", name=metric, exact=True)
     )
@@ -72,7 +73,7 @@ def take_screenshot(database, experiment, path, metric="train/loss"):
     try:
         experiment_id = MlflowClient(server.uri).get_experiment_by_name(experiment).experiment_id
         with browser_page() as page:
-            compare_runs(page, server.uri, experiment_id, metric)
+            compare_runs(page, server.uri, experiment_id, metric, search="^(train|valid)/")
             save_picture(page, path)
     finally:
         server.kill()
