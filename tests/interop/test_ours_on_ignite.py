@@ -242,3 +242,14 @@ def test_clipping_under_a_grad_scaler_is_exact_or_refused(fused):
     else:
         assert trainer.run([gradients(0.5), gradients(math.inf), gradients(0.5)]).step == 2
     assert model.w.item() == (0 if fused else -1)
+
+
+def test_an_adopted_step_validates_on_metrics_alone_and_its_leftover_gradients_are_warned_of():
+    model = Weight()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    trainer = create_supervised_trainer(model, optimizer, mean_loss, gradient_accumulation_steps=3)
+    with pytest.raises(ValueError, match="nothing to measure"):
+        adopt(trainer, model, optimizer).attach(h.Validate(ONES))
+    trainer.attach(h.Validate(ONES, metrics={"mean": mean_loss}), h.Checkpoint("run"))
+    with pytest.warns(UserWarning, match="leftover gradients"):
+        assert trainer.run(ONES).metrics["valid/mean"] == pytest.approx(-1)
