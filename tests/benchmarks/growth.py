@@ -12,8 +12,8 @@ import torch
 
 from camshaft import Events
 from tests.benchmarks.resident import megabytes
-from tests.benchmarks.small_step import engine_for, logging_bus, setup
-from tests.benchmarks.timing import Row, interleave, now
+from tests.benchmarks.small_step import engine_for, logging_bus, one_step, setup
+from tests.benchmarks.timing import Alternating, Row, interleave, now
 from tests.distributed.harness import free_port
 from tests.sinks.server import Server
 
@@ -25,25 +25,29 @@ def long_run(device, steps=10_000):
     with contextlib.ExitStack() as stack:
         stack.callback(real.kill)
         for server, address in (("up", real.uri), ("down", f"http://127.0.0.1:{free_port()}")):
-            model, optimizer, data = setup(device, 10 * steps)
-            engine, marks = engine_for(model, optimizer, logging_bus(tracking_uri=address)), []
-            engine.add_event_handler(
-                Events.ITERATION_COMPLETED(every=steps // 10),
-                lambda engine, marks=marks: marks.append((now(device), megabytes())),
-            )
-            with contextlib.redirect_stderr(io.StringIO()):
-                engine.run(data)
-            blocks = [after[0] - before[0] for before, after in itertools.pairwise(marks)]
-            yield Row(
-                f"Server {server}: a step near {10 * steps:,} / near {steps:,}",
-                [statistics.median(blocks[-10:]) / statistics.median(blocks[5:15])],
-                "flat",
-            )
-            yield Row(
-                f"Server {server}: resident memory at {10 * steps:,} / at {steps:,}",
-                [marks[-1][1] / marks[9][1]],
-                "flat",
-            )
+            yield from grow(device, steps, server, address)
+
+
+def grow(device, steps, server, address):
+    """A bare loop takes turns with it, a tenth as often, so that the machine's own drift cancels."""
+    (model, optimizer, batches), (plain, its_optimizer, _) = setup(device), setup(device)
+    turns = itertools.cycle(range(10))
+    data = Alternating(
+        batches,
+        lambda batch: next(turns) or one_step(plain, its_optimizer, batch),
+        device,
+        block=steps // 20,
+        blocks=200,
+    )
+    engine, memory = engine_for(model, optimizer, logging_bus(tracking_uri=address)), []
+    engine.add_event_handler(Events.ITERATION_COMPLETED(every=steps), lambda: memory.append(megabytes()))
+    with contextlib.redirect_stderr(io.StringIO()):
+        engine.run(data)
+    ratios, sizes = data.ratios(), f"at {10 * steps:,} steps / at {steps:,}"
+    yield Row(
+        f"Server {server}: a step {sizes}", [statistics.median(ratios[-20:]) / statistics.median(ratios[10:30])], "flat"
+    )
+    yield Row(f"Server {server}: resident memory {sizes}", [memory[-1] / memory[0]], "flat")
 
 
 def start_up(device):
