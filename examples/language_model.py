@@ -122,7 +122,7 @@ def sample(model: nn.Module, prompt: Tensor, length: int = 300) -> list[int]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="a text file; by default, Python's own reference manual")
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--out", type=Path, default=Path("runs/language-model"))
     args = parser.parse_args(argv)
     if args.steps < 1:
