@@ -1,18 +1,21 @@
 """A PyTorch training engine: a loop that emits events, and a handler for each feature."""
 
-from camshaft.auto.hardware import DeviceConfig, TrainerStrategy
-from camshaft.auto.trainer import AutoTrainer, auto_trainer
+from camshaft.compat.adopt import adopt
 from camshaft.core.engine import Engine
 from camshaft.core.events import Events, Phase
-from camshaft.core.every import Every
-from camshaft.core.handler import Handler, on
-from camshaft.core.loss import Loss
-from camshaft.core.prepare import adopt
 from camshaft.core.state import State
-from camshaft.core.step import TrainStep
+from camshaft.core.step import Step, TrainStep
 from camshaft.data.loader import Loader
+from camshaft.kit.every import Every
+from camshaft.kit.handler import Handler, on
+from camshaft.losses.loss import Loss
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.weights import load_model
+
+# isort: split
+# These come last, since they use the handlers, and the handlers import the names above from here.
+from camshaft.auto.hardware import DeviceConfig, TrainerStrategy
+from camshaft.auto.trainer import AutoTrainer, auto_trainer
 
 __all__ = [
     "AutoTrainer",
@@ -26,6 +29,7 @@ __all__ = [
     "Loss",
     "Phase",
     "State",
+    "Step",
     "TrainStep",
     "TrainerStrategy",
     "adopt",

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from camshaft.auto.hardware import doctor
-from camshaft.core.notices import notify, printable
-from camshaft.results.summary import versions
+from camshaft.common.notices import notify, printable
+from camshaft.common.versions import versions
 from camshaft.sinks.mlflow_sync import sync
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.folder import RunFolder

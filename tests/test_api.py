@@ -1,5 +1,6 @@
 """Programs written against a release must keep working. `python -m tests.test_api` prints today's API."""
 
+import argparse
 import enum
 import importlib
 import inspect
@@ -7,13 +8,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 from ignite.engine import State as IgniteState
 
 from camshaft import Events, State
 from camshaft.cli import build_parser
 
-MODULES = ["camshaft", "camshaft.handlers", "camshaft.sinks", "camshaft.ensemble", "camshaft.checks"]
+MODULES = ["camshaft", "camshaft.handlers", "camshaft.sinks", "camshaft.ensemble", "camshaft.checks", "camshaft.kit"]
 
 
 def public_objects():
@@ -44,6 +46,9 @@ def api():
             own = value.__init__.__module__.startswith("camshaft") if inspect.isfunction(value.__init__) else False
             yield name + (signature(value.__init__) if own else "")
             yield from (f"{name}.{method}{signature(function)}" for method, function in members(value))
+            if ".kit." in name:
+                properties = [key for key, member in vars(value).items() if isinstance(member, property)]
+                yield from (f"{name}.{key}" for key in (*getattr(value, "_fields", ()), *properties))
         else:
             yield name + signature(value)
     state = State()
@@ -51,15 +56,21 @@ def api():
         yield from (
             f"{label}.{name}" for name in dir(value) if not name.startswith("_") and name not in vars(IgniteState)
         )
-    yield " ".join(["$ camshaft", *build_parser()._option_string_actions])
-    for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
-        yield " ".join(
-            [
-                "$ camshaft",
-                command,
-                *(f"{a.option_strings[-1] if a.option_strings else a.dest}={a.default}" for a in parser._actions[1:]),
-            ]
-        )
+    (_, own), *commands = arguments_by_command().items()
+    yield " ".join(["$ camshaft", *(flag for action in own for flag in action.option_strings)])
+    for command, actions in commands:
+        yield " ".join([f"$ {command}", *(f"{(a.option_strings or [a.dest])[-1]}={a.default}" for a in actions[1:])])
+
+
+def arguments_by_command():
+    found, add_argument = {}, argparse.ArgumentParser.add_argument
+
+    def record(parser, *args, **kwargs):
+        found.setdefault(parser.prog, []).append(add_argument(parser, *args, **kwargs))
+
+    with patch.object(argparse.ArgumentParser, "add_argument", record):
+        build_parser()
+    return found
 
 
 def test_the_api_is_the_recorded_one():

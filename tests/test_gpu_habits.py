@@ -135,9 +135,9 @@ def test_snapshots_use_pinned_buffers():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_resume_is_exact_while_reading_ahead(device):
     class ReadsAhead(ToDevice):
-        def _wire(self, run):
-            super()._wire(run)
-            run.wiring.read_ahead = True
+        def on_attach(self, attachment):
+            super().on_attach(attachment)
+            attachment.need_data(read_ahead=True)
 
     def run(folder, stop):
         handlers = (

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
-from camshaft.core.scoring import Forward
+from camshaft.core.passes import Forward
 from camshaft.data import randomness
 from camshaft.data.batches import map_tensors
 from camshaft.data.loader import Dealer, Loader

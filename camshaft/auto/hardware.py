@@ -9,10 +9,10 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 import torch.distributed as dist
 
-from camshaft.core.options import check_integer, check_positive
+from camshaft.common.options import check_integer, check_positive
+from camshaft.common.versions import versions
 from camshaft.distributed.devices import available_devices, has_bf16, resolve_device
 from camshaft.distributed.launch import launch
-from camshaft.results.summary import versions
 
 GIB = 2**30
 

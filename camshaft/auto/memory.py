@@ -15,9 +15,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from camshaft.core.loss import Loss
 from camshaft.core.step import TrainStep
 from camshaft.data.batches import map_tensors, tensors_in
+from camshaft.losses.loss import Loss
 
 _TRACE_SECONDS = 120
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from camshaft.auto.hardware import GIB, Hardware, TrainerStrategy
 from camshaft.auto.memory import Memory
-from camshaft.core.options import check_choice
+from camshaft.common.options import check_choice
 
 #: The share of a device's memory that each preset plans to fill.
 PRESETS = {"balanced": 0.80, "speed": 0.92, "memory_efficient": 0.80, "conservative": 0.65}

@@ -18,16 +18,16 @@ from camshaft.auto.defaults import build_optimizer, forward_for, sample_batch
 from camshaft.auto.hardware import DeviceConfig, TrainerStrategy, detect
 from camshaft.auto.memory import estimate
 from camshaft.auto.plan import PRESETS, choose_precision, make_plan
+from camshaft.common.notices import notify, warn
+from camshaft.common.options import check_choice, check_integer, check_positive
 from camshaft.core.engine import Engine
-from camshaft.core.every import Every
-from camshaft.core.handler import Handler
-from camshaft.core.notices import notify, warn
-from camshaft.core.options import check_choice, check_integer, check_positive
-from camshaft.core.scoring import Forward
+from camshaft.core.passes import Forward
 from camshaft.core.state import State
 from camshaft.core.step import TrainStep
 from camshaft.distributed.launch import launch
-from camshaft.parallel.units import shard_units
+from camshaft.handlers.ranks.units import shard_units
+from camshaft.kit.every import Every
+from camshaft.kit.handler import Handler
 from camshaft.sinks import ConsoleSink, MLflowSink
 
 _MOOT = {

@@ -4,21 +4,15 @@ import contextlib
 import io
 import tempfile
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from camshaft import Engine, Events, Every
 from camshaft.checks.trial import Build, PromiseReport, built, difference
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events
-from camshaft.core.every import Every
-from camshaft.core.options import check_integer
-from camshaft.core.trainee import modules_of
-from camshaft.data import randomness
-from camshaft.data.batches import fingerprint
 from camshaft.handlers import Checkpoint
-from camshaft.storage.modules import weights_of
+from camshaft.kit import check_integer, fingerprint, preserved_randomness, unwrapped
 
 
 def check_resume(build: Build, *, steps: int = 4) -> PromiseReport:
@@ -27,7 +21,7 @@ def check_resume(build: Build, *, steps: int = 4) -> PromiseReport:
     `build()` returns a new `(engine, data)`. Checkpoints go to a temporary folder.
     """
     check_integer("steps", steps, minimum=2)
-    with randomness.preserved():
+    with preserved_randomness():
         report = _try(build, steps, short_epochs=False)
         # A few steps seldom reach an epoch's end, where some state changes.
         return _try(build, steps, short_epochs=True) if report.ok else report
@@ -41,7 +35,7 @@ def _try(build: Build, steps: int, *, short_epochs: bool) -> PromiseReport:
             return _Attempt(build, f"{folder}/{name}", steps, stop, short_epochs)
 
         straight = attempt("straight")
-        largest, first = straight.compare(attempt("again"))
+        largest, first = straight.compare(again := attempt("again"))
         if first is not None:
             cause = "Even two uninterrupted runs differ. Look for an unseeded generator, or a non-deterministic kernel."
             return PromiseReport(promise, largest, first, cause)
@@ -49,7 +43,7 @@ def _try(build: Build, steps: int, *, short_epochs: bool) -> PromiseReport:
             stopped, resumed = attempt(stop, stop), attempt(stop)
             largest, first = straight.compare(resumed)
             if first is not None:
-                cause = f"After a stop at step {stop}: {_resume_cause(straight, stopped, resumed)}"
+                cause = f"After a stop at step {stop}: {_resume_cause(straight, again, stopped, resumed)}"
                 return PromiseReport(promise, largest, first, cause)
     return PromiseReport(promise, 0.0)
 
@@ -61,7 +55,8 @@ class _Attempt:
         self.batches: dict[int, int | None] = {}
         self.rates: dict[int, Any] = {}
         self.at_start: dict[str, Any] = {}
-        Checkpoint(folder, Every(steps=steps), keep_last=1).attach(engine)
+        self._saver = Checkpoint(folder, Every(steps=steps), keep_last=1)
+        self._saver.attach(engine)
         engine.add_event_handler(Events.STARTED, lambda: self.at_start.update(self.attributes()))
         engine.add_event_handler(
             Events.ITERATION_STARTED, lambda: self.batches.update({state.iteration: fingerprint(state.batch)})
@@ -70,7 +65,7 @@ class _Attempt:
             Events.OPTIMIZER_STEPPED, lambda: self.rates.update({state.step: state.metrics.get("train/lr")})
         )
         if stop is not None:
-            engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=stop), lambda: self.run.request_stop())
+            engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=stop), lambda: cast(Engine, engine).request_stop())
         with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("always")
             length = state.window.size if short_epochs else None
@@ -81,20 +76,19 @@ class _Attempt:
         self.warnings = [str(each.message) for each in caught if "uninterrupted" in str(each.message)]
 
     def compare(self, other: "_Attempt") -> tuple[float, str | None]:
-        theirs = weights_of(other.run.state.model)
+        theirs = unwrapped(other.run.state.model).state_dict()
         differences = {
             name: difference(value.detach().cpu(), theirs[name].detach().cpu())
-            for name, value in weights_of(self.run.state.model).items()
+            for name, value in unwrapped(self.run.state.model).state_dict().items()
             if isinstance(value, Tensor)
         }
         return max(differences.values(), default=0.0), next((name for name, size in differences.items() if size), None)
 
     def attributes(self) -> dict[str, Any]:
-        """Numbers, tensors and generators kept on modules and on the user's handlers."""
-        owners: dict[str, Any] = {
-            h.name: h for h in self.run.wiring.handlers if not type(h).__module__.startswith("camshaft.")
-        }
-        for label, root in zip(("model", "loss_fn"), modules_of(self.run.state), strict=False):
+        """Numbers, tensors and generators kept on modules, handlers and the step."""
+        owners: dict[str, Any] = {handler.name: handler for handler in self.run.handlers if handler is not self._saver}
+        owners |= {} if self.run.step is None else {type(self.run.step).__name__: self.run.step}
+        for label, root in zip(("model", "loss_fn"), self.run.modules, strict=False):
             owners |= dict(root.named_modules(prefix=label))
         found = {}
         for label, owner in owners.items():
@@ -105,14 +99,20 @@ class _Attempt:
         return found
 
 
-def _resume_cause(straight: _Attempt, stopped: _Attempt, resumed: _Attempt) -> str:
+def _resume_cause(straight: _Attempt, again: _Attempt, stopped: _Attempt, resumed: _Attempt) -> str:
     if any(straight.batches.get(iteration, mark) != mark for iteration, mark in resumed.batches.items()):
         return "the data gives other batches. Use camshaft.Loader, or give the data a state_dict. " + " ".join(
             resumed.warnings
         )
     if any(straight.rates.get(step, rate) != rate for step, rate in resumed.rates.items()):
         return "the learning rate differs, so a scheduler's state is not saved. Attach it with Schedule(scheduler)."
-    lost = [name for name, value in stopped.attributes().items() if resumed.at_start.get(name) != value]
+    # What differs even between two uninterrupted runs, as a timer does, is not the cause.
+    repeatable = dict(straight.attributes().items() & again.attributes().items())
+    lost = [
+        name
+        for name, value in stopped.attributes().items()
+        if name in repeatable and resumed.at_start.get(name) != value
+    ]
     where = f" ({', '.join(lost[:5])})" if lost else ", perhaps in a closure or a global"
     remedy = "Make it a buffer, give its handler a state_dict, or use Checkpoint(extra=...)."
     return f"there is state that nothing saves{where}. {remedy}"

@@ -7,16 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from camshaft import Engine, Events, Handler, Phase, on
 from camshaft.checks.trial import Build, PromiseReport, built, difference
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.ignite_internals import listen
-from camshaft.core.options import check_integer
-from camshaft.core.run import Run
-from camshaft.core.step import TrainStep
-from camshaft.core.trainee import named_parameters
-from camshaft.data import randomness
-from camshaft.data.batches import batch_size, fingerprint, map_tensors, tensors_in
+from camshaft.kit import (
+    Run,
+    batch_size,
+    check_integer,
+    fingerprint,
+    map_tensors,
+    named_parameters,
+    preserved_randomness,
+    random_state,
+    run_of,
+    tensors_in,
+)
 
 #: Relative to a tensor's largest gradient: what rounding can explain in each precision.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -28,9 +32,9 @@ def check_split(build: Build, *, steps: int = 3) -> PromiseReport:
     `build()` returns a new `(engine, data)`. The difference is relative to each tensor's largest gradient.
     """
     check_integer("steps", steps)
-    with randomness.preserved():
+    with preserved_randomness():
         run, data = built(build)
-        if not isinstance(run.step, TrainStep):
+        if run.step is None:
             raise ValueError("Only a TrainStep can accumulate, so check_split needs one.")
         batches = [batch for batch in islice(data, steps) if (batch_size(batch) or 0) > 1]
         if not batches:
@@ -56,33 +60,35 @@ def _cut(batch: Any) -> list[Any]:
     return [map_tensors(batch, lambda t, span=span: t[span] if t.ndim and len(t) == size else t) for span in spans]  # type: ignore[misc]
 
 
-class _Gradients:
+class _Gradients(Handler):
     """Runs windows of `size` batches, and keeps the gradients in place of making the updates."""
 
     def __init__(self, run: Run, batches: list[Any], size: int) -> None:
+        super().__init__()
         self.steps: list[dict[str, Tensor]] = []
         self.predictions: list[Tensor] = []
         self.random, self.tolerance = False, 0.0
         self._generators: Any = None
         run.state.window.size = size
-        listen(run.engine, Events.FORWARD_STARTED, self._before, Phase.FINISH)
-        listen(run.engine, Events.FORWARD_COMPLETED, self._after, Phase.FINISH)
-        listen(run.engine, Events.GRADIENTS_READY, self._keep, Phase.GUARD)
+        self.attach(run.engine)
         run.engine.run(batches, max_epochs=1)
 
+    @on(Events.FORWARD_STARTED, phase=Phase.FINISH)
     def _before(self, engine: Engine) -> None:
-        self._generators = fingerprint(randomness.capture(engine.state.device))
+        self._generators = fingerprint(random_state(run_of(engine).state.device))
 
+    @on(Events.FORWARD_COMPLETED, phase=Phase.FINISH)
     def _after(self, engine: Engine) -> None:
-        state = engine.state
-        self.random |= self._generators != fingerprint(randomness.capture(state.device))
+        state = run_of(engine).state
+        self.random |= self._generators != fingerprint(random_state(state.device))
         self.predictions += [tensor.detach().cpu() for tensor in tensors_in(state.prediction)[:1]]
         dtypes = [parameter.dtype for parameter in state.model.parameters()]
         dtypes += [torch.get_autocast_dtype(state.device.type)] * torch.is_autocast_enabled(state.device.type)
         self.tolerance = max(_TOLERANCES.get(dtype, _TOLERANCES[torch.float32]) for dtype in dtypes)
 
+    @on(Events.GRADIENTS_READY, phase=Phase.NORMALIZE)
     def _keep(self, engine: Engine) -> None:
-        state = engine.state
+        state = run_of(engine).state
         named = named_parameters(state.model, state.loss_fn).items()
         self.steps.append(
             {name: p.grad.to_dense().to("cpu", copy=True) for name, p in named if p.grad is not None and p.numel()}

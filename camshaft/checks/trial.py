@@ -9,13 +9,8 @@ import torch
 from ignite.engine import Engine as IgniteEngine
 from torch import Tensor
 
-from camshaft.core.ignite_internals import remove_listeners
-from camshaft.core.notices import printable
-from camshaft.core.prepare import prepare
-from camshaft.core.run import Run
-from camshaft.data import randomness
-from camshaft.distributed.launch import launch
 from camshaft.handlers import Checkpoint, EventBus, Profile
+from camshaft.kit import Run, launch, printable, run_of, seed_all
 
 Build = Callable[[], tuple[IgniteEngine, Iterable[Any]]]
 
@@ -46,17 +41,15 @@ def built(build: Build) -> tuple[Run, Any]:
     """A fresh engine from a fixed seed, with nothing left on it that writes to the user's files or servers."""
     if launch().world_size > 1:
         raise RuntimeError("The checks run in one process. Start them with python, not torchrun.")
-    randomness.seed_all(0)
+    seed_all(0)
     made = build()
     if not isinstance(made, tuple) or len(made) != 2 or not isinstance(made[0], IgniteEngine):
         raise TypeError("build() must make a new model and engine each time, and return (engine, data).")
-    run = prepare(made[0])
+    run = run_of(made[0])
     if run.id or not run.state.optimizers:
         raise ValueError("build() must return a new engine that trains: one with a TrainStep, or an adopted one.")
-    for handler in [each for each in run.wiring.handlers if isinstance(each, Checkpoint | EventBus | Profile)]:
-        remove_listeners(run.engine, handler)
-        run.wiring.handlers.remove(handler)
-        run.wiring.claims = {claim: name for claim, name in run.wiring.claims.items() if name != handler.name}
+    for handler in [each for each in run.handlers if isinstance(each, Checkpoint | EventBus | Profile)]:
+        run.detach(handler)
     return run, made[1]
 
 

@@ -1,1 +1,1 @@
-"""The loop, the step and the events. Nothing here knows a feature."""
+"""The loop, the step, the window, the events and the state."""

@@ -6,11 +6,10 @@ from typing import Any, Self
 
 from ignite.engine import Engine as IgniteEngine
 
-from camshaft.core.describe import describe
+from camshaft.common.options import check_integer
+from camshaft.compat.adopt import attach_all, prepare
+from camshaft.compat.ignite_internals import process_function
 from camshaft.core.events import Events
-from camshaft.core.ignite_internals import process_function
-from camshaft.core.options import check_integer
-from camshaft.core.prepare import attach_all, lacking, prepare
 from camshaft.core.state import State
 from camshaft.data.reader import Nothing
 
@@ -22,7 +21,7 @@ class Engine(IgniteEngine):
 
     def __init__(self, process_function: Callable[[Any, Any], Any]) -> None:
         super().__init__(process_function)
-        self._run = prepare(self, own_loop=True)
+        self._controller = prepare(self, own_loop=True)
 
     def attach(self, *handlers: Any) -> Self:
         """Attach handlers. Their order changes nothing."""
@@ -30,15 +29,15 @@ class Engine(IgniteEngine):
 
     def request_stop(self, *, reason: str = "a stop was requested") -> None:
         """Interrupt the run on all ranks after the current window. The next run carries on."""
-        self._run.request_stop(reason=reason)
+        self._controller.request_stop(reason=reason)
 
     def request_end(self, *, reason: str = "an end was requested") -> None:
-        """End the run for good after the current window, as early stopping does."""
-        self._run.request_end(reason=reason)
+        """End the run for good after the current window. Running again trains nothing."""
+        self._controller.request_end(reason=reason)
 
     def describe(self) -> str:
         """A table of what runs on each event, in order."""
-        return describe(self)
+        return self._controller.listeners.describe()
 
     def run(
         self,
@@ -54,59 +53,79 @@ class Engine(IgniteEngine):
         _check_arguments(data, epoch_length, limits)
         afresh = self._set_limits(limits)
         self.state.dataloader = data
-        with self._run.running(Nothing(epoch_length or 0) if data is None else data, epoch_length, afresh=afresh):
+        self._controller.epochs.source = Nothing(epoch_length or 0) if data is None else data, epoch_length
+        with self._controller.running(afresh=afresh):
             self._loop()
         return self.state
 
     def _loop(self) -> None:
-        run, state, fire, process = self._run, self.state, self._run.fire, process_function(self)
+        run, state, fire, process = (
+            self._controller,
+            self._controller.state,
+            self._controller.fire,
+            process_function(self),
+        )
         started = time.time()
         fire(Events.STARTED)
         while run.goes_on():
             epoch_started = time.time()
             state.epoch += 1
             fire(Events.EPOCH_STARTED)
-            while not state.last_in_epoch and run.goes_on():
-                fire(Events.GET_BATCH_STARTED)
-                state.batch = run.next_batch()
-                fire(Events.GET_BATCH_COMPLETED)
-                state.iteration += 1
-                fire(Events.ITERATION_STARTED)
-                state.output = process(self, state.batch)
-                fire(Events.ITERATION_COMPLETED)
+            while not state.last_in_epoch and run.goes_on() and self._survives(Events.GET_BATCH_STARTED):
+                state.batch = run.epochs.next_batch()
+                if self._survives(Events.GET_BATCH_COMPLETED):
+                    state.iteration += 1
+                    if self._survives(Events.ITERATION_STARTED):
+                        state.output = process(self, state.batch)
+                        fire(Events.ITERATION_COMPLETED)
             state.times["EPOCH_COMPLETED"] = time.time() - epoch_started
-            if state.last_in_epoch:
-                run.complete_epoch()
+            if state.last_in_epoch and not run.terminated:
+                run.epochs.complete_epoch()
         state.times["COMPLETED"] = time.time() - started
-        run.complete()
+        self._complete()
+
+    def _survives(self, event: Any) -> bool:
+        """Fire an event. Returns False if a listener called `terminate`, and no update is left to finish."""
+        self._controller.fire(event)
+        return not self.should_terminate or self._controller.goes_on()
+
+    def _complete(self) -> None:
+        if self.should_terminate or not self._controller.state.finished:
+            self.should_terminate = self.should_terminate or True
+            self._controller.fire(Events.TERMINATE)
+        if self.should_terminate != "skip_completed":
+            self._controller.fire(Events.COMPLETED)
 
     def _set_limits(self, limits: dict[str, int | None]) -> bool:
         """Returns whether the run starts over."""
-        run, state = self._run, self.state
+        run, state = self._controller, self._controller.state
         if run.active:
             raise RuntimeError("This engine is running already. Use a second engine for a run within a run.")
-        loaded = run.bookmark.moved_by_user and state.iteration > 0
+        loaded = run.epochs.moved_by_user and state.iteration > 0
         # Clearing the limits is ignite's way to ask for a fresh start.
         has_limits = any(getattr(state, name) is not None for name in limits)
-        carries_on = loaded or (run.interrupted and has_limits and not run.bookmark.moved_by_user)
+        carries_on = loaded or (run.interrupted and has_limits and not run.epochs.moved_by_user)
         if any(limits.values()) or not (carries_on and has_limits):
-            vars(state).update(limits if any(limits.values()) else {**limits, "max_epochs": 1})
+            for name, limit in (limits if any(limits.values()) else {**limits, "max_epochs": 1}).items():
+                setattr(state, name, limit)
         if loaded:
-            state.step, state._in_epoch, state.stopped_early = 0, False, False
+            state.step, state.in_epoch, state.stopped_early = 0, False, False
             return state.finished
         return not carries_on
 
     def terminate(self, skip_completed: bool = False) -> None:
-        self._run.terminate(skip_completed)
+        """Stop where ignite would, or else at the end of the window that is open. The next run carries on."""
+        super().terminate(skip_completed)
 
     def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
-        self._run.terminate_epoch(skip_epoch_completed)
+        """End the epoch after the current window."""
+        super().terminate_epoch(skip_epoch_completed)
 
     def interrupt(self) -> None:
-        lacking("interrupt")
+        raise _lacking("interrupt")
 
     def set_data(self, data: Iterable[Any]) -> None:
-        lacking("set_data")
+        raise _lacking("set_data")
 
     def add_event_handler(self, event_name: Any, handler: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if event_name in (Events.INTERRUPT, Events.DATALOADER_STOP_ITERATION):
@@ -114,6 +133,13 @@ class Engine(IgniteEngine):
                 f"camshaft's loop never fires {event_name.name}. Use TERMINATE or EPOCH_COMPLETED."
             )
         return super().add_event_handler(event_name, handler, *args, **kwargs)
+
+
+def _lacking(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"camshaft's Engine has no {what}, since a resumed run could not follow it. "
+        "Call request_stop(), and then run() again, with other data if you like."
+    )
 
 
 def _check_arguments(data: Any, epoch_length: int | None, limits: dict[str, int | None]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum, auto
+from functools import cached_property
 
 from ignite.engine import EventEnum
 from ignite.engine import Events as IgniteEvents
@@ -20,16 +21,12 @@ class StepEvents(EventEnum):
     VALIDATION_FORWARD_STARTED = "validation_forward_started"
     VALIDATION_FORWARD_COMPLETED = "validation_forward_completed"
     VALIDATION_COMPLETED = "validation_completed"
-
-
-class PrivateEvents(EventEnum):
-    #: Just before COMPLETED, whose listeners may replace the weights, and even where that is skipped.
-    RUN_ENDING = "run_ending"
-    #: Once a validation batch, however many forward passes the step makes of it.
     VALIDATION_BATCH_READ = "validation_batch_read"
+    CHECKPOINT_SAVED = "checkpoint_saved"
+    RUN_ENDING = "run_ending"
 
 
-#: What a filter such as `every=2` counts.
+#: The attribute of the state that a filter such as `every=2` counts.
 COUNTERS: dict[EventEnum, str] = {
     **dict.fromkeys(StepEvents, "step"),
     StepEvents.STEP_STARTED: "next_step",
@@ -65,12 +62,17 @@ class Events(metaclass=_Iterable):
     STEP_SKIPPED = StepEvents.STEP_SKIPPED
     ITERATION_COMPLETED = IgniteEvents.ITERATION_COMPLETED
     VALIDATION_STARTED = StepEvents.VALIDATION_STARTED
+    #: Once for each batch, however many forward passes the step makes of it.
+    VALIDATION_BATCH_READ = StepEvents.VALIDATION_BATCH_READ
     VALIDATION_FORWARD_STARTED = StepEvents.VALIDATION_FORWARD_STARTED
     VALIDATION_FORWARD_COMPLETED = StepEvents.VALIDATION_FORWARD_COMPLETED
     VALIDATION_COMPLETED = StepEvents.VALIDATION_COMPLETED
+    CHECKPOINT_SAVED = StepEvents.CHECKPOINT_SAVED
     TERMINATE_SINGLE_EPOCH = IgniteEvents.TERMINATE_SINGLE_EPOCH
     EPOCH_COMPLETED = IgniteEvents.EPOCH_COMPLETED
     TERMINATE = IgniteEvents.TERMINATE
+    #: Before COMPLETED, whose listeners may replace the weights, and even where COMPLETED is skipped.
+    RUN_ENDING = StepEvents.RUN_ENDING
     COMPLETED = IgniteEvents.COMPLETED
     EXCEPTION_RAISED = IgniteEvents.EXCEPTION_RAISED
     DATALOADER_STOP_ITERATION = IgniteEvents.DATALOADER_STOP_ITERATION
@@ -101,7 +103,11 @@ class Phase(Enum):
     AGREE = auto()
     VALIDATE = auto()
     DECIDE = auto()
-    MEASURE = auto()  # before SAVE, so that a checkpoint knows what has been reported
+    MEASURE = auto()  # before SAVE, so that the saved state knows what has been reported
     SAVE = auto()
     REPORT = auto()
     FINISH = auto()
+
+    @cached_property
+    def position(self) -> int:
+        return list(Phase).index(self)

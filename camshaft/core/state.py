@@ -8,9 +8,9 @@ from ignite.engine import State as IgniteState
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from camshaft.core.loss import Loss, LossFunction
-from camshaft.core.window import Window
+from camshaft.core.window import Inbox, Window
 from camshaft.distributed.layout import Layout
+from camshaft.losses.loss import Loss, LossFunction
 
 
 class State(IgniteState):
@@ -20,12 +20,20 @@ class State(IgniteState):
     output: Any
 
     def __init__(self, **kwargs: Any) -> None:
+        self._add_own_attributes()
+        super().__init__(**kwargs)
+
+    def _add_own_attributes(self) -> None:
         #: Updates that were applied, and those that were left out.
         self.step = 0
         self.skipped_steps = 0
         self.max_steps: int | None = None
         #: The step at which the run will end, if that can be known.
         self.total_steps: int | None = None
+        #: The epoch in which the latest update was applied.
+        self.epoch_of_step = 1
+        #: Whether an epoch has started and has not yet completed.
+        self.in_epoch = False
         #: Whether this is, or was, its epoch's last batch.
         self.last_in_epoch = False
         #: Whether this rank has run out of data, and repeats a batch at zero weight.
@@ -34,7 +42,7 @@ class State(IgniteState):
         self.resumed = False
         #: Why the run stops, once all ranks agree that it does.
         self.stop_reason: str | None = None
-        #: Whether a handler has ended the run for good, as early stopping does.
+        #: Whether a handler has ended the run for good, with `request_end`.
         self.stopped_early = False
 
         self.model: nn.Module = nn.Module()
@@ -42,7 +50,7 @@ class State(IgniteState):
         self.loss_fn: LossFunction | None = None
         self.device = torch.device("cpu")
         self.layout = Layout()
-        self.window = Window()
+        self.window = Window(self, Inbox())
 
         #: The current batch's values. They are dropped after it, to free its graph.
         self.prediction: Any = None
@@ -61,10 +69,6 @@ class State(IgniteState):
         self.validation_contexts = ExitStack()
         self.run_contexts = ExitStack()
 
-        self._in_epoch = False
-        self._epoch_of_step = 1
-        super().__init__(**kwargs)
-
     @property
     def next_step(self) -> int:
         return self.step + 1
@@ -78,6 +82,6 @@ class State(IgniteState):
             or (self.max_iters is not None and self.iteration >= self.max_iters)
             or (
                 self.max_epochs is not None
-                and self.epoch - (self._in_epoch and not self.last_in_epoch) >= self.max_epochs
+                and self.epoch - (self.in_epoch and not self.last_in_epoch) >= self.max_epochs
             )
         )

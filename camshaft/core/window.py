@@ -1,27 +1,41 @@
-"""The batches of one update, and the weight of each."""
+"""The batches of one update. A window is opened, weighted, normalised and closed here."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from camshaft.core import gradients
-from camshaft.core.means import Means, Number
+from camshaft.common.optimizers import learning_rates, parameters_of
+from camshaft.core.events import Events, Phase
+from camshaft.distributed import gradients
 from camshaft.distributed.collectives import add_up
-from camshaft.distributed.layout import Layout
+from camshaft.losses.loss import on_host, scalar
+from camshaft.losses.means import Means, Number
+
+if TYPE_CHECKING:
+    from camshaft.core.controller import Controller
+    from camshaft.core.state import State
+
+_MISCOUNTED = "A step must call passes.backward once for each batch, or else n times with passes=n."
+
+
+@dataclass
+class Inbox:
+    """What handlers have told the window on this rank, and its keeper has not yet taken."""
+
+    skip: str | None = None
+    values: list[tuple[str, Number, Number | None]] = field(default_factory=list)
 
 
 class Window:
-    """`state.window`. Handlers read it, work on its gradients, and may `skip` its update.
+    """`state.window`. Handlers read it, work on its gradients, and may `skip` its update."""
 
-    The update must use sum(count * gradient) / sum(count), over the batches of all ranks, but the
-    sum of counts is known only at the end. So each batch is weighted by count / reference, where
-    the reference is a guess of one rank's total, which keeps the objective the size of a mean.
-    Ranks average their gradients, so multiplying by reference / (mean total per rank) at the end
-    leaves exactly the wanted quotient. Ranks that hold copies of a batch cancel out of it.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, state: State, inbox: Inbox) -> None:
+        self._state, self._inbox = state, inbox
         #: The batches that make a full window.
         self.size = 1
         #: The batches so far, the current one included.
@@ -31,75 +45,194 @@ class Window:
         self.closes = False
         #: Whether the update was made; known from OPTIMIZER_STEPPED or STEP_SKIPPED on.
         self.applied = False
-        #: Why the update will not be made, or None.
+        #: Why the update will not be made, or None. It is the same on all ranks.
         self.skipped: str | None = None
-        #: The targets in the window, over all ranks; known from GRADIENTS_READY on.
-        self.count = 0.0
-        self._optimizers: Sequence[Optimizer] = ()
-        self._layout = Layout()
-        self._losses = Means()
-        self._own_count: Number = 0
-        self._own_samples = self._samples = 0.0
-        self._reference: float | None = None
-        self._weighted = False
+        #: The targets and the samples in the window, over all ranks; known from GRADIENTS_READY on.
+        self.count = self.samples = 0.0
+        #: The optimizers that this update is for.
+        self.optimizers: Sequence[Optimizer] = ()
+        #: This rank's loss, its terms, and the values that handlers have reported.
+        self.means = Means()
 
     def skip(self, reason: str = "a handler asked for it") -> None:
-        """Leave out this window's update, on every rank."""
-        self.skipped = self.skipped or reason
+        """Leave out this window's update, on every rank. `skipped` shows it once all ranks know."""
+        if self._state.layout.world_size == 1:
+            self.skipped = self.skipped or reason
+        elif not self.skipped:
+            self._inbox.skip = self._inbox.skip or reason
+
+    def report(self, name: str, value: Number, count: Number | None = None) -> None:
+        """Report a mean over the current batch as `train/<name>`, or in a validation's forward pass as `valid/<name>`.
+
+        It is averaged over batches and ranks as a loss term is, weighted by `count` or else by the loss's count.
+        """
+        value = scalar(value, f"The value {name!r}").detach() if isinstance(value, Tensor) else float(value)
+        if not self._state.filler:
+            self._inbox.values.append((name, value, None if count is None else on_host(count)))
 
     def gradients(self) -> list[Tensor]:
-        parameters = [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
-        once = dict.fromkeys(parameters) if len(self._optimizers) > 1 else parameters  # two may share one
-        return [parameter.grad for parameter in once if parameter.grad is not None]
+        return [parameter.grad for parameter in parameters_of(self.optimizers) if parameter.grad is not None]
 
     def gradient_norm(self) -> Tensor:
         """The global 2-norm, on the device. With sharded weights, every rank must call it."""
-        return gradients.norm(self.gradients(), self._layout)
+        return gradients.norm(self.gradients(), self._state.layout)
 
     def scale_gradients(self, factor: Number) -> None:
         gradients.scale(self.gradients(), factor)
 
-    def _add_batch(self, *, last: bool) -> None:
-        if not self.is_open:
-            self.is_open, self.batches, self.applied, self.skipped = True, 0, False, None
-            self._losses, self._own_count, self._own_samples, self._weighted = Means(), 0, 0.0, False
-        self.batches += 1
-        self.closes = last or self.batches >= self.size
 
-    def _drop_gradients(self) -> None:
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    parameter.grad = None
+class WindowKeeper:
+    """Takes the window through its life.
 
-    def _weigh(self, count: Number, passes: int) -> Number:
-        """The weight of a backward pass over `count` targets, one of `passes` in its batch."""
-        self._own_count = self._own_count + count
-        alone = self._layout.world_size == 1
-        if alone and passes == 1 and self.batches == 1 and self.closes:
+    The update must use sum(count * gradient) / sum(count), over the batches of all ranks, but the
+    sum of counts is known only at the end. So each batch is weighted by count / reference, where
+    the reference is a guess of one rank's total, which keeps the objective the size of a mean.
+    Ranks average their gradients, so multiplying by reference / (mean total per rank) at the end
+    leaves exactly the wanted quotient. Ranks that hold copies of a batch cancel out of it.
+    """
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller, self._state, self.inbox = controller, controller.state, Inbox()
+        self.window = controller.state.window = Window(controller.state, self.inbox)
+        self.reference: float | None = None
+        #: This rank's targets in the window and in the current batch, and its samples in the window.
+        self.own_count: Number = 0
+        self.batch_count: Number = 0
+        self.own_samples = 0.0
+        self._held: list[tuple[Any, bool]] = []
+        self._weighted = self._completed = False
+        self._passes_left: int | None = None
+
+    def add_batch(self, *, last: bool) -> None:
+        window = self.window
+        if not window.is_open:
+            window.is_open, window.batches, window.applied, window.skipped = True, 0, False, None
+            window.means, self.inbox.skip, self._held = Means(), None, []
+            self.own_count, self.own_samples, self._weighted, self._completed = 0, 0.0, False, False
+        window.batches, self.batch_count = window.batches + 1, 0
+        window.closes = last or window.batches >= window.size
+
+    def process(self) -> None:
+        """Train on `state.batch`, and make the update if the batch is the window's last."""
+        controller, state, window = self._controller, self._state, self.window
+        if window.batches == 1:
+            self.drop_gradients()
+            controller.fire(Events.STEP_STARTED)
+        if controller.step.holds_batches:
+            self._held.append((state.batch, state.filler))
+        self._train(controller.step.train_batch, state.batch)
+        if window.closes:
+            self.update()
+
+    def _train(self, train_batch: Callable[[Any, Any], None], batch: Any) -> None:
+        self._passes_left = None
+        train_batch(self._controller.training, batch)
+        if self._passes_left != 0:
+            raise RuntimeError(_MISCOUNTED)
+
+    def count_pass(self, passes: int) -> bool:
+        """Returns whether this pass is the window's last."""
+        if self._passes_left == 0:
+            raise RuntimeError(_MISCOUNTED)
+        self._passes_left = (self._passes_left or passes) - 1
+        return self.window.closes and not self._passes_left
+
+    def update(self) -> None:
+        with self._state.update_contexts:
+            self.offer_gradients()
+            if not self.window.skipped:
+                self._controller.step.apply_update(self._controller.training)
+        self.close(applied=not self.window.skipped)
+
+    def weigh(self, count: Number, passes: int) -> Number:
+        """Return the weight of a backward pass over `count` targets, one of `passes` in its batch."""
+        window, layout = self.window, self._state.layout
+        self.own_count = self.own_count + count
+        self.batch_count = count if passes == 1 else self.batch_count + count
+        alone = layout.world_size == 1
+        if alone and passes == 1 and window.batches == 1 and window.closes:
             return 1
         self._weighted = True
-        if self._reference is None:
-            mean = float(count) if alone else add_up(self._layout, [float(count)])[0] / self._layout.world_size
-            self._reference = (mean or 1.0) * self.size * passes
-        elif alone and not isinstance(count, Tensor) and count > self._reference:
+        if self.reference is None:
+            mean = float(count) if alone else add_up(layout, [float(count)])[0] / layout.world_size
+            self.reference = (mean or 1.0) * window.size * passes
+        elif alone and not isinstance(count, Tensor) and count > self.reference:
             # The guess was far too low, and the objective could overflow in fp16.
-            larger = count * self.size * passes
-            self.scale_gradients(self._reference / larger)
-            self._reference = larger
-        return count / self._reference
+            larger = count * window.size * passes
+            window.scale_gradients(self.reference / larger)
+            self.reference = larger
+        return count / self.reference
 
-    def _set_totals(self, count: float, samples: float) -> None:
-        """Take the sums over all ranks."""
-        copies = self._layout.world_size // self._layout.data_size
-        self.count, self._samples = count / copies, samples / copies
+    def weigh_gradients(self) -> None:
+        """For a step function that made its own backward pass, on the mean over this rank's targets alone."""
+        window, layout = self.window, self._state.layout
+        if self.own_count:
+            window.scale_gradients(float(self.own_count) * layout.data_size / window.count)
+        else:
+            self.drop_gradients()
 
-    def _normalize(self) -> None:
-        if not self._weighted or not self.count:
+    def normalize(self, engine: object) -> None:
+        window = self.window
+        if not self._weighted or not window.count:
             return
-        assert self._reference is not None
-        per_rank = self.count / self._layout.data_size
-        if per_rank != self._reference and not self.skipped:
-            self.scale_gradients(self._reference / per_rank)
+        assert self.reference is not None
+        per_rank = window.count / self._state.layout.data_size
+        if per_rank != self.reference and not window.skipped:
+            window.scale_gradients(self.reference / per_rank)
         # It falls slowly, or a short window would make the next full one's objective large.
-        self._reference = max(per_rank, self._reference / 2)
+        self.reference = max(per_rank, self.reference / 2)
+
+    def complete_gradients(self) -> None:
+        """Make the gradients those of the mean over all targets, and run no listener of a later phase."""
+        if not self._completed:
+            self._offer(range(Phase.NORMALIZE.position + 1))
+            self._completed = True
+
+    def offer_gradients(self) -> None:
+        """Fire GRADIENTS_READY, or those of its phases that `complete_gradients` has left."""
+        self._offer(range(Phase.NORMALIZE.position + 1, len(Phase)) if self._completed else None)
+
+    def _offer(self, phases: range | None) -> None:
+        self._controller.agree(totals=True)
+        self._controller.skips.fire_gradients_ready(phases)
+
+    def repeat(self, train_batch: Callable[[Any, Any], None]) -> None:
+        """Make the window's gradients anew. What is reported stays that of the first time."""
+        state, window = self._state, self.window
+        kept = window.means, self.batch_count, state.batch, state.output
+        self.drop_gradients()
+        window.means, self.own_count, self._weighted, self._completed = Means(), 0, False, False
+        for window.batches, (batch, state.filler) in enumerate(self._held, 1):
+            window.closes = window.batches == len(self._held)
+            self._train(train_batch, batch)
+        window.means, self.batch_count, state.batch, state.output = kept
+
+    def drop_gradients(self) -> None:
+        for parameter in parameters_of(self.window.optimizers):
+            parameter.grad = None
+
+    def close(self, *, applied: bool) -> None:
+        state, window = self._state, self.window
+        window.is_open, window.applied, self._held = False, applied, []
+        if not applied:
+            state.skipped_steps += 1
+            self._controller.fire(Events.STEP_SKIPPED)
+            return
+        state.step, state.epoch_of_step = state.step + 1, state.epoch
+        self.take_values()
+        if state.optimizers:
+            state.metrics.update(learning_rates(state.optimizers))  # before a schedule moves on
+        self._controller.fire(Events.OPTIMIZER_STEPPED)
+
+    def take_values(self) -> None:
+        """Add what was reported since the last pass, and show the means of an update that was applied."""
+        window, metrics = self.window, self._state.metrics
+        if self.inbox.values:
+            self.move_values(window.means, self.batch_count)
+        for name, mean in window.means.on_device().items() if window.applied else ():
+            metrics["train/" + name] = mean
+
+    def move_values(self, means: Means, count: Number) -> None:
+        for name, value, own_count in self.inbox.values:
+            means.add({name: value}, count if own_count is None else own_count)
+        self.inbox.values.clear()

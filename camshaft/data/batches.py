@@ -10,8 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.weak import WeakIdKeyDictionary
 
 _WHOLE, _SEQUENCES = (Tensor, PackedSequence), (tuple, list)
+
+#: For each integer tensor that was moved: its version then, and its source. Counting there waits for no device.
+_sources: Any = WeakIdKeyDictionary()
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -41,6 +45,8 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Return `value` with `change` applied to each tensor in it."""
+
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):
             return leaf._replace(data=change(leaf.data))
@@ -50,6 +56,7 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors in `value`, however they are nested."""
     found: list[Tensor] = []
 
     def collect(tensor: Tensor) -> Tensor:
@@ -64,15 +71,10 @@ def detach(value: Any) -> Any:
     return map_tensors(value, lambda tensor: tensor.detach() if tensor.requires_grad else tensor)
 
 
-def move(
-    batch: Any,
-    device: torch.device,
-    dtype: torch.dtype | None = None,
-    moved: Callable[[Tensor, Tensor], None] | None = None,
-) -> Any:
-    """Move tensors and objects with `.to`. `dtype` applies to floating-point tensors only.
+def move(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+    """Return the batch with its tensors, and its objects that have `.to`, on `device`.
 
-    `moved(before, after)` is told of each tensor that was copied.
+    `dtype` applies to floating-point tensors only.
     """
     # A non-blocking copy is safe only towards CUDA, where later work queues behind it.
     non_blocking = device.type == "cuda"
@@ -81,8 +83,8 @@ def move(
         if isinstance(leaf, Tensor):
             source = leaf.pin_memory() if non_blocking and leaf.is_cpu and not leaf.is_sparse else leaf
             result = source.to(device, dtype if leaf.is_floating_point() else None, non_blocking)
-            if moved is not None and result is not leaf:
-                moved(leaf, result)
+            if result is not leaf and leaf.is_cpu and _could_be_labels(leaf, result):
+                _sources[result] = result._version, leaf
             return result
         if isinstance(leaf, PackedSequence):
             # Its batch sizes must stay on the host.
@@ -96,16 +98,25 @@ def move(
     return map_leaves(batch, visit)
 
 
+def _could_be_labels(before: Tensor, after: Tensor) -> bool:
+    plain = before.layout == torch.strided and not before.is_nested and not after.is_inference()
+    return plain and not before.is_floating_point() and before.stride() == after.stride()
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    """If `move` made this tensor or its base, return the same values on the host. Otherwise return the tensor."""
+    moved = tensor if tensor._base is None else tensor._base
+    version, source = _sources.get(moved, (None, None))
+    if source is None or moved._version != version or tensor.dtype != source.dtype:
+        return tensor
+    offset = source.storage_offset() + tensor.storage_offset() - moved.storage_offset()
+    copy: Tensor = source.as_strided(tensor.shape, tensor.stride(), offset)
+    return copy
+
+
 def _moves_itself(value: Any) -> bool:
     # Quantities with units are numpy arrays whose `.to` converts the unit.
     return callable(getattr(value, "to", None)) and not hasattr(value, "__array_interface__")
-
-
-def is_plainly_on_host(batch: Any) -> bool:
-    """Whether all that would move are tensors that are still on the host."""
-    leaves: list[Any] = []
-    map_leaves(batch, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
-    return all(leaf.is_cpu if isinstance(leaf, Tensor) else not _moves_itself(leaf) for leaf in leaves)
 
 
 def batch_size(batch: Any) -> int | None:

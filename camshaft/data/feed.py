@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from camshaft.common.notices import warn
 from camshaft.data import inspection
 from camshaft.data.reader import END, warn_inexact
 from camshaft.data.resuming import reader_for
@@ -19,6 +20,11 @@ class Feed:
     `uneven="fill"` one that has run out repeats a batch as `filler`; with "stop" all end together.
     """
 
+    #: The options that handlers may set.
+    OPTIONS = ("uneven", "read_ahead", "position")
+    #: Whether the feed can go to a place within an epoch.
+    seeks = True
+
     def __init__(
         self,
         data: Any,
@@ -26,10 +32,10 @@ class Feed:
         *,
         epoch_length: int | None = None,
         uneven: str = "fill",
-        ahead: bool = False,
-        tracked: bool = False,
+        read_ahead: bool = False,
+        position: bool = False,
     ) -> None:
-        self.reader = reader_for(data, ahead=ahead, tracked=tracked)
+        self.reader = reader_for(data, ahead=read_ahead, tracked=position)
         self.layout = layout
         self.epoch_length = epoch_length
         self.uneven = uneven
@@ -61,6 +67,15 @@ class Feed:
         self.length = None if left is None else self.done + left
         if left is not None and self.uneven == "stop" and max(lengths) > left:
             self._say_dropped(f"{sum(lengths) - left * len(lengths)} batches; the ranks had {lengths}")
+
+    @property
+    def is_open_stream(self) -> bool:
+        """Whether the epoch's end must be found by asking `has_next`."""
+        return self.length is None
+
+    @property
+    def upcoming(self) -> Any:
+        return None if self.reader.upcoming is END else self.reader.upcoming
 
     def has_next(self) -> bool:
         """Whether this rank has another batch of a stream."""
@@ -142,7 +157,35 @@ class Feed:
     def position(self) -> dict[str, Any]:
         return {"done": self.done, "reader": self.reader.position()}
 
-    def seek(self, position: dict[str, Any]) -> None:
+    def pause(self, *, interrupted: bool) -> dict[str, Any] | None:
+        """At a run's end. Returns the position to go back to, unless the iterator itself stays."""
+        if inspection.is_one_shot(self.reader.data):
+            return None
+        position = self.position() if self.reader.tracked and interrupted else None
+        # The iterator and its workers stay only where nothing else could lead back to the place.
+        if self.reader.tracked or not interrupted:
+            self.reader.release()
+        return position
+
+    def carry_on(self, earlier: "Feed | None", position: dict[str, Any] | None) -> "Feed":
+        """Return the feed that goes on from a saved position, or else from where an earlier feed stopped."""
+        data = self.reader.data
+        if earlier is not None and earlier.seeks and earlier.reader.data is data:
+            if position is None:
+                return earlier
+            if inspection.is_one_shot(data):
+                if position["reader"]["taken"] != earlier.reader.taken:
+                    raise ValueError("The data is a one-shot iterator that is past the checkpoint. Make a new one.")
+                return earlier
+        if position is not None:
+            self._seek(position)
+        elif earlier is not None:
+            if earlier.done:
+                warn(f"The run goes on with another data object, of which it skips {earlier.done} batches.")
+            self.skip_to(earlier.reader.passes if earlier.seeks else 0, earlier.done)
+        return self
+
+    def _seek(self, position: dict[str, Any]) -> None:
         saved = position["reader"]
         if inspection.is_one_shot(self.reader.data) and saved["passes"]:
             warn_inexact("the data is a one-shot iterator now, and was not before.")
@@ -162,7 +205,7 @@ def whole_pass(data: Any, layout: Layout, *, may_idle: bool) -> Iterator[tuple[A
     feed.may_idle = may_idle
     feed.measure()
     while True:
-        if feed.length is None:
+        if feed.is_open_stream:
             more = float(feed.has_next())
             feed.settle(int(more if layout.world_size == 1 else add_up(layout, [more])[0]))
         if feed.done == feed.length:

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from camshaft.data import randomness
+from camshaft.data.loader import Loader
 
 
 def length_of(data: Any) -> int | None:
@@ -28,7 +29,8 @@ def is_one_shot(data: Any) -> bool:
 
 
 def has_one_iterator(data: Any) -> bool:
-    return getattr(getattr(data, "_workers", data), "persistent_workers", False) or hasattr(data, "state_dict")
+    workers = data.passes.workers if isinstance(data, Loader) else data
+    return getattr(workers, "persistent_workers", False) or hasattr(data, "state_dict")
 
 
 def _members(data: Any) -> list[Any]:

@@ -55,72 +55,78 @@ class Loader:
         self.shuffle = shuffle
         self.seed = seed
         self.drop_last = drop_last
-        self._epoch = 0
-        self._chosen_epoch: int | None = None
-        self._told_for: int | None = None
-        self._orders = _Orders(batch_size)
-        self._batches = _Batches(dataset, dataloader_options.pop("collate_fn", None) or default_collate, seed)
-        self._workers: DataLoader[Any] = DataLoader(
-            self._batches,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=self._orders,
-            collate_fn=_unchanged,
-            generator=torch.Generator(),  # or starting the workers would draw from the global one
-            **dataloader_options,
-        )
+        #: The engine's hold on the loader. It is no part of the API.
+        self.passes = _Passes(dataset, batch_size, seed, dataloader_options)
         # Held outside any cycle: collected with one, persistent workers miss their last message and take 5 s to end.
-        weakref.finalize(self, _unchanged, self._workers)
+        weakref.finalize(self, _unchanged, self.passes)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order, counting from 0. Each pass moves on by itself."""
-        self._epoch = self._chosen_epoch = epoch
+        self.passes.epoch = self.passes.chosen_epoch = epoch
 
     def __len__(self) -> int:
         """The iterations in an epoch. It is the same on all ranks, though some may lack a last batch."""
-        self._told_for = current_layout().data_size
+        self.passes.ranks_at_len = current_layout().data_size
         return Dealer(self).rounds_left(0)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._iterate(0)
+        return Dealer(self).iterate(0)
 
-    def _usable(self, start: int) -> int:
-        total = len(self.dataset)
-        round_size = self.batch_size * current_layout().data_size
-        return total - (total - start) % round_size if self.drop_last else total
 
-    def _starts(self, start: int) -> range:
-        """Where this rank's batches begin, when `start` samples of the epoch are done."""
-        layout = current_layout()
-        first = start + layout.data_rank * self.batch_size
-        return range(first, self._usable(start), self.batch_size * layout.data_size)
+class _Passes:
+    """What lasts from one pass over a `Loader` to the next."""
 
-    def _iterate(self, start: int) -> Iterator[Any]:
-        epoch, total = self._epoch, len(self.dataset)
-        self._epoch, self._chosen_epoch = epoch + 1, None
-        # RandomState's stream is frozen, so a checkpoint means the same order under any numpy.
-        indices = np.random.RandomState([self.seed, epoch]).permutation(total) if self.shuffle else np.arange(total)
-        self._orders.epoch, self._orders.indices, self._orders.starts = epoch, indices, self._starts(start)
-        return iter(self._workers)
+    def __init__(self, dataset: Any, batch_size: int, seed: int, options: dict[str, Any]) -> None:
+        self.epoch = 0
+        self.chosen_epoch: int | None = None
+        self.ranks_at_len: int | None = None
+        self.orders = _Orders(batch_size)
+        self.batches = _Batches(dataset, options.pop("collate_fn", None) or default_collate, seed)
+        self.workers: DataLoader[Any] = DataLoader(
+            self.batches,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self.orders,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),  # or starting the workers would draw from the global one
+            **options,
+        )
 
 
 class Dealer:
-    """What the engine needs of a `Loader` beyond iterating it."""
+    """Deals a `Loader`'s samples out over the ranks. A round is one batch for each rank."""
 
     def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-        self.iterate = loader._iterate
+        self._loader, self._passes = loader, loader.passes
+
+    def _usable(self, start: int) -> int:
+        total = len(self._loader.dataset)
+        return total - (total - start) % self.samples_in(1) if self._loader.drop_last else total
+
+    def _starts(self, start: int) -> range:
+        """Where this rank's batches begin, when `start` samples of the epoch are done."""
+        first = start + current_layout().data_rank * self._loader.batch_size
+        return range(first, self._usable(start), self.samples_in(1))
+
+    def iterate(self, start: int) -> Iterator[Any]:
+        loader, passes = self._loader, self._passes
+        epoch, total = passes.epoch, len(loader.dataset)
+        passes.epoch, passes.chosen_epoch = epoch + 1, None
+        # RandomState's stream is frozen, so a checkpoint means the same order under any numpy.
+        indices = np.random.RandomState([loader.seed, epoch]).permutation(total) if loader.shuffle else np.arange(total)
+        passes.orders.epoch, passes.orders.indices, passes.orders.starts = epoch, indices, self._starts(start)
+        return iter(passes.workers)
 
     def chosen_epoch(self, otherwise: int) -> int:
-        return otherwise if self._loader._chosen_epoch is None else self._loader._chosen_epoch
+        return otherwise if self._passes.chosen_epoch is None else self._passes.chosen_epoch
 
     def batches_left(self, samples_done: int) -> int:
-        return len(self._loader._starts(samples_done))
+        return len(self._starts(samples_done))
 
     def rounds_left(self, samples_done: int) -> int:
-        return self.rounds_in(self._loader._usable(samples_done) - samples_done)
+        return self.rounds_in(self._usable(samples_done) - samples_done)
 
     def check_told_length(self) -> None:
-        told_for, ranks = self._loader._told_for, current_layout().data_size
+        told_for, ranks = self._passes.ranks_at_len, current_layout().data_size
         if told_for not in (None, ranks):
             warnings.warn(
                 f"len(loader) was taken for {told_for} data ranks, but the run has {ranks}. "
@@ -135,8 +141,7 @@ class Dealer:
         return math.ceil(samples / self.samples_in(1))
 
     def any_batch(self) -> Any:
-        loader = self._loader
-        return loader._batches[0, 0, list(range(min(loader.batch_size, len(loader.dataset))))]
+        return self._passes.batches[0, 0, list(range(min(self._loader.batch_size, len(self._loader.dataset))))]
 
 
 class _Orders:

@@ -34,6 +34,7 @@ def restore(state: RandomState, device: torch.device | None = None) -> None:
 
 @contextmanager
 def preserved(device: torch.device | None = None) -> Iterator[None]:
+    """Put the generators back afterwards, so that the block's random draws change no later ones."""
     state = capture(device)
     try:
         yield
@@ -48,6 +49,7 @@ def seed_host(seed: int) -> None:
 
 
 def seed_all(seed: int) -> None:
+    """Seed torch on every device, `random` and numpy."""
     seed_host(seed)
     torch.manual_seed(seed)  # the devices' generators too
 

@@ -37,7 +37,7 @@ def warn_inexact(reason: str) -> None:
     warnings.warn(f"The resumed run will not equal an uninterrupted one: {reason}", stacklevel=2)
 
 
-class Reader:
+class BatchReader:
     """Iterates the data pass by pass. `position` and `seek` bring a new process to the same batch.
 
     With `ahead`, it holds the next batch in `upcoming`. The data then draws from random

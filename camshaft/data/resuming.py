@@ -9,13 +9,13 @@ import torch
 from camshaft.data import inspection, randomness
 from camshaft.data.batches import fingerprint, tensors_in
 from camshaft.data.loader import Dealer, Loader
-from camshaft.data.reader import END, Reader, warn_inexact
+from camshaft.data.reader import END, BatchReader, warn_inexact
 from camshaft.distributed.layout import current_layout
 
 _FINGERPRINT_ELEMENTS = 64
 
 
-def reader_for(data: Any, *, ahead: bool, tracked: bool) -> Reader:
+def reader_for(data: Any, *, ahead: bool, tracked: bool) -> BatchReader:
     if isinstance(data, Loader):
         return LoaderReader(data, ahead=ahead, tracked=tracked)
     if hasattr(data, "state_dict") and hasattr(data, "load_state_dict"):
@@ -27,7 +27,7 @@ def _on_host(batch: Any) -> list[torch.Tensor]:
     return [tensor for tensor in tensors_in(batch) if tensor.is_cpu]
 
 
-class LoaderReader(Reader):
+class LoaderReader(BatchReader):
     """The position is a number of samples, which means the same for any number of ranks."""
 
     kind = "loader"
@@ -85,7 +85,7 @@ class LoaderReader(Reader):
         self._seek({"order": self._order(), "samples": self._dealer.samples_in(batches)})
 
 
-class StatefulReader(Reader):
+class StatefulReader(BatchReader):
     """Data with `state_dict` and `load_state_dict` keeps its own place."""
 
     kind = "stateful"
@@ -118,7 +118,7 @@ class StatefulReader(Reader):
                 self.upcoming = self._read()
 
 
-class ReplayReader(Reader):
+class ReplayReader(BatchReader):
     """Any other data is started again from the same random state, and read up to the place."""
 
     kind = "replayed"

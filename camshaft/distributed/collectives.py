@@ -87,13 +87,17 @@ def together(layout: Layout, work: Callable[[], T], failure: type[Exception], pu
 
 
 def copy_from_first_rank(layout: Layout, tensors: Iterable[Tensor]) -> None:
+    """Overwrite each rank's tensors with the first rank's, in a few large collectives."""
+
     def broadcast(flat: Tensor) -> None:
         dist.broadcast(flat.view(torch.uint8), src=0, group=layout.host_group() if flat.is_cpu else None)
 
     _in_buckets(tensors, broadcast)
 
 
-def average(tensors: Iterable[Tensor], group: dist.ProcessGroup | None) -> None:
+def average(tensors: Iterable[Tensor], group: dist.ProcessGroup | None = None) -> None:
+    """Replace each tensor by its mean over the ranks of a group, by default all, in a few large collectives."""
+
     def reduce(flat: Tensor) -> None:
         dist.all_reduce(flat.div_(dist.get_world_size(group)), group=group)
 

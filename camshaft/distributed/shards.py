@@ -64,3 +64,8 @@ def like(part: Tensor, template: DTensor) -> DTensor:
         stride=template.stride(),
     )
     return whole.to(template.device)  # type: ignore[return-value]
+
+
+def shard_like(whole: Tensor, template: DTensor) -> DTensor:
+    """Return a whole tensor cut as `template` is, with no communication."""
+    return like(whole[tuple(slice(*span) for span in local_box(template))].clone(), template)

@@ -8,8 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from camshaft.distributed.launch import joined
-
 
 class Gather(torch.autograd.Function):
     """`Gather.apply(tensor, dim, group, sizes)`: all ranks' tensors, joined along `dim` in rank order.
@@ -22,7 +20,7 @@ class Gather(torch.autograd.Function):
     def forward(
         ctx: Any, tensor: Tensor, dim: int = 0, group: Any = None, sizes: Sequence[int] | None = None
     ) -> Tensor:
-        ctx.alone = not joined() or dist.get_world_size(group) == 1
+        ctx.alone = _is_alone(group)
         if ctx.alone:
             return tensor.view_as(tensor)
         ctx.dim, ctx.group = dim, group
@@ -57,10 +55,14 @@ def gather_tensor(
     The data travels in one collective each way. Ranks may differ along `dim`, so they first
     exchange their sizes, unless you pass `sizes`.
     """
-    if not joined() or dist.get_world_size(group) == 1:
+    if _is_alone(group):
         return tensor
     gathered: Tensor = Gather.apply(tensor, dim, group, sizes)  # type: ignore[no-untyped-call]
     return gathered
+
+
+def _is_alone(group: Any) -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(group) == 1
 
 
 def _sizes(tensor: Tensor, dim: int, group: Any) -> list[int]:

@@ -15,7 +15,6 @@ from ignite.metrics import Metric
 from ignite.metrics.metric import sync_all_reduce
 from torch import Tensor
 
-from camshaft.core.options import check_integer
 from camshaft.ensemble.pointwise import (
     check_alpha,
     check_broadcast,
@@ -25,6 +24,7 @@ from camshaft.ensemble.pointwise import (
     point_weights,
     weigh,
 )
+from camshaft.kit import check_integer
 
 
 class _Options(TypedDict, total=False):

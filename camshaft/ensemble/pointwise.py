@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from camshaft.core.options import check_positive
+from camshaft.kit import check_positive
 
 # Counting comparisons is quadratic in the members, yet beats sorting up to about here on a CPU.
 _MOST_MEMBERS_COUNTED = 128

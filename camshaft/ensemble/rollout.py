@@ -8,14 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from camshaft.core import scoring
-from camshaft.core.loss import LossFunction
-from camshaft.core.means import Number
-from camshaft.core.options import check_integer
-from camshaft.core.run import Run
-from camshaft.core.scoring import Forward, Scored
-from camshaft.core.step import TrainStep
-from camshaft.data.batches import detach
+from camshaft import TrainStep
+from camshaft.kit import Means, Passes, Scored, check_integer, map_tensors
 
 Advance = Callable[[Any, Any, Any, int], Any]
 
@@ -38,7 +32,7 @@ class RolloutStep(TrainStep):
         self,
         model: nn.Module,
         optimizer: Optimizer | Sequence[Optimizer],
-        loss_fn: LossFunction,
+        loss_fn: Callable[[Any, Any], Any],
         *,
         advance: Advance | None = None,
         leads: Sequence[int] | None = None,
@@ -55,23 +49,23 @@ class RolloutStep(TrainStep):
         self.through_time = through_time
         self.unpack = unpack or _first_two
 
-    def _learn_from_batch(self, run: Run) -> None:
-        rollout = _Rollout(self, run, self.loss_fn, training=True)
+    def train_batch(self, passes: Passes, batch: Any) -> None:
+        rollout = _Rollout(self, passes, batch, self.loss_fn)
         leads = self.leads or range(1, rollout.length + 1)
         if leads[-1] > rollout.length:
             raise ValueError(f"leads goes up to {leads[-1]}, but the batch has targets for {rollout.length}.")
         if self.through_time:
-            self._backward(run, lambda: _pooled([rollout.score(lead) for lead in leads]))
+            passes.backward(lambda: _pooled([rollout.score(lead) for lead in leads]))
         else:
             for lead in leads:
-                self._backward(run, partial(rollout.score, lead), passes=len(leads), last=lead == leads[-1])
-        run.state.batch = rollout.batch
+                passes.backward(partial(rollout.score, lead), passes=len(leads))
+        passes.state.batch = batch
 
-    def _evaluate(self, run: Run, forward: Forward | None, loss_fn: Any) -> Iterator[tuple[str, Scored]]:
+    def evaluate_batch(self, passes: Passes, batch: Any, forward: Any, loss_fn: Any) -> Iterator[tuple[str, Scored]]:
         if forward is not None:  # a set with its own forward function is no rollout
-            yield from super()._evaluate(run, forward, loss_fn)
+            yield from super().evaluate_batch(passes, batch, forward, loss_fn)
             return
-        rollout = _Rollout(self, run, loss_fn or self.loss_fn, training=False)
+        rollout = _Rollout(self, passes, batch, loss_fn or self.loss_fn)
         for lead in range(1, rollout.length + 1):
             yield f"lead_{lead}", rollout.score(lead)
 
@@ -79,10 +73,9 @@ class RolloutStep(TrainStep):
 class _Rollout:
     """One batch's trajectory."""
 
-    def __init__(self, step: RolloutStep, run: Run, loss_fn: Any, *, training: bool) -> None:
-        self.step, self.run, self.loss_fn, self.training = step, run, loss_fn, training
-        self.batch = run.state.batch
-        targets = step.unpack(self.batch)[1]
+    def __init__(self, step: RolloutStep, passes: Passes, batch: Any, loss_fn: Any) -> None:
+        self.step, self.passes, self.batch, self.loss_fn = step, passes, batch, loss_fn
+        targets = step.unpack(batch)[1]
         if not isinstance(targets, Tensor) or targets.ndim < 2 or not targets.shape[1]:
             raise ValueError("RolloutStep needs the targets as one tensor of [batch, leads, ...].")
         self.length = targets.shape[1]
@@ -91,20 +84,16 @@ class _Rollout:
 
     def score(self, lead: int) -> Scored:
         while self._lead < lead - 1:
-            with torch.set_grad_enabled(self.training and self.step.through_time):
-                self._next(None)
-        return self._next(self.loss_fn)
-
-    def _next(self, loss_fn: Any) -> Scored:
-        self.run.state.batch = self.batch  # listeners get the same batch at every lead, not their own last result
-        return scoring.score(self.run, self._forward, loss_fn, training=self.training)
+            with torch.set_grad_enabled(self.passes.training and self.step.through_time):
+                self.passes.score(self.batch, self._forward, None)
+        return self.passes.score(self.batch, self._forward, self.loss_fn)
 
     def _forward(self, model: nn.Module, batch: Any) -> tuple[Any, Tensor]:
         inputs, targets = self.step.unpack(batch)
         if self._lead:
             inputs = self.step.advance(self._inputs, self._prediction, batch, self._lead)
         prediction = model(inputs)
-        kept = (inputs, prediction) if self.step.through_time else detach((inputs, prediction))
+        kept = (inputs, prediction) if self.step.through_time else map_tensors((inputs, prediction), Tensor.detach)
         self._inputs, self._prediction = kept
         self._lead += 1
         return prediction, targets[:, self._lead - 1]
@@ -117,11 +106,10 @@ def _first_two(batch: Any) -> tuple[Any, Tensor]:
 
 
 def _pooled(leads: list[Scored]) -> Scored:
-    count: Number = sum(lead.count for lead in leads)
+    count: Any = sum(lead.count for lead in leads)
     divisor = torch.where(count > 0, count, 1) if isinstance(count, Tensor) else count or 1
-
-    def mean(values: list[Any]) -> Any:
-        return sum(value * lead.count / divisor for value, lead in zip(values, leads, strict=True))
-
-    values = {name: mean([lead.values[name] for lead in leads]) for name in leads[0].values}
-    return Scored(mean([lead.objective for lead in leads]), count, values, {**leads[-1].output, "loss": values["loss"]})
+    objective: Any = sum(lead.objective * lead.count / divisor for lead in leads)
+    means = Means()
+    for lead in leads:
+        means.merge(lead.means)
+    return Scored(objective, count, means, {**leads[-1].output, "loss": objective.detach()})

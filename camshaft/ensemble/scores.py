@@ -7,7 +7,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from camshaft.core.options import check_choice
 from camshaft.ensemble.pointwise import (
     check_alpha,
     check_shapes,
@@ -16,6 +15,7 @@ from camshaft.ensemble.pointwise import (
     point_weights,
     weigh,
 )
+from camshaft.kit import check_choice
 
 
 def crps(

@@ -1,27 +1,30 @@
-"""One feature a file. Each can be attached alone, and none knows another."""
+"""One feature a file or folder. Each can be attached alone, and none knows another.
 
-from camshaft.handlers.accumulate import Accumulate
-from camshaft.handlers.checkpoint import Checkpoint
-from camshaft.handlers.clip_gradients import ClipGradients
-from camshaft.handlers.compile import Compile
-from camshaft.handlers.detect_anomaly import DetectAnomaly
-from camshaft.handlers.early_stopping import EarlyStopping
-from camshaft.handlers.ema import EMA
-from camshaft.handlers.ensemble_gather import EnsembleGather
-from camshaft.handlers.event_bus import EventBus
-from camshaft.handlers.graceful_stop import GracefulStop
-from camshaft.handlers.gradient_sync import GradientSync
-from camshaft.handlers.guard_non_finite import GuardNonFinite
-from camshaft.handlers.mixed_precision import MixedPrecision
-from camshaft.handlers.profile import Profile
-from camshaft.handlers.schedule import Schedule
-from camshaft.handlers.seed import Seed
-from camshaft.handlers.shard import Shard
-from camshaft.handlers.tensor_parallel import TensorParallel
-from camshaft.handlers.throughput import Throughput
-from camshaft.handlers.to_device import ToDevice
-from camshaft.handlers.validate import Validate, ValidationSet
-from camshaft.handlers.warmup_cosine import WarmupCosine
+They are written as a user would write them, so a copy of any of them works from another package.
+"""
+
+from .accumulate import Accumulate
+from .checkpoint.handler import Checkpoint
+from .clip_gradients import ClipGradients
+from .compile import Compile
+from .detect_anomaly import DetectAnomaly
+from .early_stopping import EarlyStopping
+from .ema import EMA
+from .ensemble_gather import EnsembleGather
+from .event_bus.handler import EventBus
+from .graceful_stop.handler import GracefulStop
+from .guard_non_finite import GuardNonFinite
+from .mixed_precision import MixedPrecision
+from .profile import Profile
+from .ranks.gradient_sync import GradientSync
+from .ranks.shard import Shard
+from .ranks.tensor_parallel import TensorParallel
+from .schedule import Schedule
+from .seed import Seed
+from .throughput import Throughput
+from .to_device import ToDevice
+from .validate.handler import Validate, ValidationSet
+from .warmup_cosine import WarmupCosine
 
 __all__ = [
     "EMA",

@@ -1,8 +1,7 @@
 """Gradient accumulation."""
 
-from camshaft.core.handler import Handler
-from camshaft.core.options import check_integer
-from camshaft.core.run import Run
+from camshaft import Handler
+from camshaft.kit import Attachment, check_integer
 
 
 class Accumulate(Handler):
@@ -20,5 +19,5 @@ class Accumulate(Handler):
         check_integer("n", n)
         self.n = n
 
-    def _wire(self, run: Run) -> None:
-        run.state.window.size = self.n
+    def on_attach(self, attachment: Attachment) -> None:
+        attachment.run.state.window.size = self.n

@@ -1,9 +1,7 @@
 """Gradient clipping."""
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.handler import Handler, on
-from camshaft.core.options import check_positive
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import check_positive, run_of, same_on_all_ranks
 
 
 class ClipGradients(Handler):
@@ -11,6 +9,7 @@ class ClipGradients(Handler):
 
     needs = "model"
     claims = ("clip the gradients",)
+    reported_metrics = ("train/grad_norm",)
 
     def __init__(
         self, max_norm: float | None = None, *, max_value: float | None = None, name: str | None = None
@@ -23,11 +22,13 @@ class ClipGradients(Handler):
         self.max_value = max_value
 
     @on(Events.GRADIENTS_READY, phase=Phase.CLIP)
+    @same_on_all_ranks
     def clip(self, engine: Engine) -> None:
-        window = engine.state.window
+        state = run_of(engine).state
+        window = state.window
         if window.skipped:
             return
-        norm = engine.state.metrics["train/grad_norm"] = window.gradient_norm()
+        norm = state.metrics["train/grad_norm"] = window.gradient_norm()
         if self.max_norm is not None:
             # Clamped, since an `if` on the norm would make the host wait for the device.
             window.scale_gradients((self.max_norm / (norm + 1e-6)).clamp_(max=1.0))

@@ -7,10 +7,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.handler import Handler, on
-from camshaft.core.trainee import callable_parts
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import run_of
 
 
 class Compile(Handler):
@@ -21,6 +19,7 @@ class Compile(Handler):
 
     needs = "model"
     claims = ("compile the model",)
+    reported_metrics = ()
 
     def __init__(self, *, name: str | None = None, **options: Any) -> None:
         super().__init__(name=name)
@@ -33,9 +32,11 @@ class Compile(Handler):
 
     @on(Events.STARTED, phase=Phase.COMPILE)
     def compile(self, engine: Engine) -> None:
-        if self._compiled is not engine.state.model:
-            self._compiled = engine.state.model
-            for module in callable_parts(engine.state.model):
+        model = run_of(engine).state.model
+        if self._compiled is not model:
+            self._compiled = model
+            # adopt() puts several models in a container, which is never called.
+            for module in model.children() if type(model) in (nn.ModuleDict, nn.ModuleList) else [model]:
                 _compile(module, self.options)
 
 

@@ -2,9 +2,8 @@
 
 import torch
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.handler import Handler, on
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import run_of
 
 
 class DetectAnomaly(Handler):
@@ -13,6 +12,8 @@ class DetectAnomaly(Handler):
     It is slow, so attach it only to look for a fault.
     """
 
+    reported_metrics = ()
+
     @on(Events.STARTED, phase=Phase.PLAN)
     def enable(self, engine: Engine) -> None:
-        engine.state.run_contexts.enter_context(torch.autograd.set_detect_anomaly(True))
+        run_of(engine).state.run_contexts.enter_context(torch.autograd.set_detect_anomaly(True))

@@ -3,12 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.handler import Handler, on
-from camshaft.core.options import check_integer, check_positive
-from camshaft.core.run import run_of
-from camshaft.results.score import Score
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import Score, check_integer, check_positive, run_of
 
 
 class EarlyStopping(Handler):
@@ -19,6 +15,7 @@ class EarlyStopping(Handler):
     """
 
     shared_state = True
+    reported_metrics = ()
 
     def __init__(
         self,
@@ -47,22 +44,22 @@ class EarlyStopping(Handler):
     @on(Events.STARTED, phase=Phase.PLAN)
     def check(self, engine: Engine) -> None:
         self._score.check(run_of(engine), self.name)
-        if not engine.state.resumed:
+        if not run_of(engine).state.resumed:
             self.best, self._misses = None, 0
 
     @on(Events.STARTED | Events.ITERATION_COMPLETED, phase=Phase.DECIDE)
     def decide(self, engine: Engine) -> None:
         run = run_of(engine)
-        if not engine.state.validation or (score := self._score.read(run, self.name)) is None:
+        if (score := self._score.read(run, self.name)) is None:
             return
         if self._score.improves(score, self.best, self.min_delta):
             self.best, self._misses = score, 0
         else:
             self._misses += 1
         if self.patience is not None and self._misses >= self.patience:
-            run.request_end(reason=f"early stopping: {self.metric} did not improve in {self.patience} validations")
-        elif self.should_stop is not None and self.should_stop(engine.state.step, score):
-            run.request_end(reason=f"early stopping: {self.metric} is {score:g}")
+            engine.request_end(reason=f"early stopping: {self.metric} did not improve in {self.patience} validations")
+        elif self.should_stop is not None and self.should_stop(run.state.step, score):
+            engine.request_end(reason=f"early stopping: {self.metric} is {score:g}")
 
     def state_dict(self) -> dict[str, Any]:
         rule = self.should_stop.state_dict() if hasattr(self.should_stop, "state_dict") else None

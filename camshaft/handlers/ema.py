@@ -7,14 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase, PrivateEvents
-from camshaft.core.handler import Handler, on
-from camshaft.core.notices import notify
-from camshaft.core.options import check_positive
-from camshaft.core.run import Run, run_of
-from camshaft.core.trainee import named_parameters
-from camshaft.distributed.shards import local
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import check_positive, local_part, named_parameters, notify, run_of
 
 
 class EMA(Handler):
@@ -27,6 +21,7 @@ class EMA(Handler):
     needs = "model"
     claims = ("average the weights",)
     shared_state = True
+    reported_metrics = ()
 
     def __init__(self, decay: float = 0.999, *, warmup: bool = True, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -55,15 +50,17 @@ class EMA(Handler):
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         # Through .data, so that a parameter's version changes only when someone else writes to it.
-        return [(local(self._parameters[name]).data, local(average)) for name, average in self._averages.items()]
+        return [
+            (local_part(self._parameters[name]).data, local_part(average)) for name, average in self._averages.items()
+        ]
 
-    def _wire(self, run: Run) -> None:
-        run.wiring.weights["ema"] = lambda: self._averages
-        run.wiring.scored_weights = "ema"
+    def averaged_weights(self) -> dict[str, Tensor]:
+        """The averages by parameter name. A checkpoint keeps them as its `ema` weights."""
+        return self._averages
 
     @on(Events.STARTED, phase=Phase.SEED)
     def allocate(self, engine: Engine) -> None:
-        named = named_parameters(engine.state.model, None)
+        named = named_parameters(run_of(engine).state.model)
         self._parameters = {name: p for name, p in named.items() if p.is_floating_point() or p.is_complex()}
         if not self._averages:
             self._averages = {
@@ -73,7 +70,7 @@ class EMA(Handler):
 
     @on(Events.STARTED, phase=Phase.PLAN)
     def begin(self, engine: Engine) -> None:
-        if not engine.state.resumed or not self.updates:
+        if not run_of(engine).state.resumed or not self.updates:
             self.updates = 0
             for parameter, average in self._pairs():
                 average.copy_(parameter)
@@ -85,16 +82,16 @@ class EMA(Handler):
         pairs = self._pairs()
         torch._foreach_lerp_([average for _, average in pairs], [p.to(a.dtype) for p, a in pairs], 1 - decay)
 
-    @on(PrivateEvents.RUN_ENDING)
+    @on(Events.RUN_ENDING)
     def note_versions(self, engine: Engine) -> None:
         self._versions_at_end = self._versions()
 
     @on(Events.VALIDATION_STARTED, phase=Phase.PLACE)
     def swap_in(self, engine: Engine) -> None:
-        if self._averages and not run_of(engine).active and self._versions() != self._versions_at_end:
+        if self._averages and not run_of(engine).is_active and self._versions() != self._versions_at_end:
             notify("The weights have been replaced since the run, so they are validated and not its average.")
         else:
-            engine.state.validation_contexts.enter_context(self.applied())
+            run_of(engine).state.validation_contexts.enter_context(self.applied())
 
     def _versions(self) -> list[int]:
         return [parameter._version for parameter in self._parameters.values()]
@@ -107,4 +104,4 @@ class EMA(Handler):
         if not self._averages:
             self._averages = {name: average.clone() for name, average in state["averages"].items()}
         for name, average in self._averages.items():
-            local(average).copy_(local(state["averages"][name]))
+            local_part(average).copy_(local_part(state["averages"][name]))

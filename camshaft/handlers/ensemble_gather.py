@@ -5,16 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.foreign import ForeignStep
-from camshaft.core.handler import Handler, on
-from camshaft.core.notices import warn
-from camshaft.core.options import check_integer
-from camshaft.core.run import Run, run_of
-from camshaft.core.state import State
-from camshaft.data.batches import batch_size, fingerprint, map_tensors
-from camshaft.ensemble.gather import gather_tensor
+from camshaft import Engine, Events, Handler, Phase, State, on
+from camshaft.ensemble import gather_tensor
+from camshaft.kit import Attachment, batch_size, check_integer, fingerprint, map_tensors, run_of, warn
 
 
 class EnsembleGather(Handler):
@@ -27,6 +20,7 @@ class EnsembleGather(Handler):
 
     needs = "model"
     claims = ("gather the ensemble",)
+    reported_metrics = ()
 
     def __init__(self, ranks: int | None = None, *, repeat: int | None = None, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -38,16 +32,17 @@ class EnsembleGather(Handler):
         #: Each rank's number of members, in training and in validation.
         self._sizes: dict[bool, list[int]] = {}
 
-    def _wire(self, run: Run) -> None:
-        run.wiring.layout_options["ensemble_size"] = self.ranks
+    def on_attach(self, attachment: Attachment) -> None:
+        attachment.need_layout(ensemble_size=self.ranks or "all")
 
     @on(Events.FORWARD_STARTED | Events.VALIDATION_FORWARD_STARTED, phase=Phase.FINISH)
     def repeat_batch(self, engine: Engine) -> None:
-        engine.state.batch = self._repeated(engine.state.batch)
+        state = run_of(engine).state
+        state.batch = self._repeated(state.batch)
 
     @on(Events.FORWARD_COMPLETED | Events.VALIDATION_FORWARD_COMPLETED, phase=Phase.SYNC)
     def gather(self, engine: Engine) -> None:
-        state = engine.state
+        state = run_of(engine).state
         if self.repeat is not None:
             rows = self._samples * self.repeat
             state.target = map_tensors(state.target, lambda t: t[:: self.repeat] if t.ndim and len(t) == rows else t)
@@ -57,8 +52,8 @@ class EnsembleGather(Handler):
     @on(Events.ITERATION_STARTED, phase=Phase.SYNC)
     def hook_adopted_model(self, engine: Engine) -> None:
         """Only for this batch, so that nobody copies the model with hooks on it."""
-        state = engine.state
-        if not isinstance(run_of(engine).step, ForeignStep):
+        state = run_of(engine).state
+        if run_of(engine).step is not None:
             return
         target = state.batch[1] if isinstance(state.batch, tuple | list) and len(state.batch) == 2 else None
 

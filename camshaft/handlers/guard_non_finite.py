@@ -5,11 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.handler import Handler, on
-from camshaft.core.notices import warn
-from camshaft.core.options import check_integer
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import check_integer, run_of, same_on_all_ranks, warn
 
 
 class GuardNonFinite(Handler):
@@ -22,6 +19,7 @@ class GuardNonFinite(Handler):
     needs = "model"
     claims = ("guard against non-finite gradients",)
     shared_state = True
+    reported_metrics = ()
 
     def __init__(self, max_skips: int = 0, *, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -33,11 +31,12 @@ class GuardNonFinite(Handler):
     @on(Events.STEP_STARTED, phase=Phase.GUARD)
     def remember_buffers(self, engine: Engine) -> None:
         if self.max_skips:
-            self._buffers = [(buffer, buffer.clone()) for buffer in engine.state.model.buffers()]
+            self._buffers = [(buffer, buffer.clone()) for buffer in run_of(engine).state.model.buffers()]
 
     @on(Events.GRADIENTS_READY, phase=Phase.GUARD)
+    @same_on_all_ranks
     def guard(self, engine: Engine) -> None:
-        state = engine.state
+        state = run_of(engine).state
         if state.window.skipped:
             return
         if state.window.gradient_norm().isfinite():

@@ -4,12 +4,8 @@ from typing import Any
 
 import torch
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.handler import Handler, on
-from camshaft.core.notices import notify
-from camshaft.core.options import check_choice, check_integer, check_positive
-from camshaft.distributed.devices import has_bf16
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import check_choice, check_integer, check_positive, has_bf16, notify, run_of, same_on_all_ranks
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -25,6 +21,7 @@ class MixedPrecision(Handler):
     needs = "step"
     claims = ("choose the precision",)
     shared_state = True
+    reported_metrics = ("train/loss_scale",)
 
     def __init__(
         self,
@@ -53,7 +50,7 @@ class MixedPrecision(Handler):
 
     @on(Events.STARTED, phase=Phase.COMPILE)
     def choose(self, engine: Engine) -> None:
-        state, precision = engine.state, self.precision
+        state, precision = run_of(engine).state, self.precision
         if precision == "auto" and state.device.type != "cpu":
             precision = "bf16" if has_bf16(state.device) else "fp16"
         self._dtype = _DTYPES.get(precision)
@@ -67,32 +64,32 @@ class MixedPrecision(Handler):
     def autocast(self, engine: Engine) -> None:
         if self._dtype is not None:
             # The cache would hand casts made under no_grad to a later pass, which then gets no gradients.
-            context = torch.autocast(engine.state.device.type, self._dtype, cache_enabled=False)
-            engine.state.forward_contexts.enter_context(context)
+            state = run_of(engine).state
+            state.forward_contexts.enter_context(torch.autocast(state.device.type, self._dtype, cache_enabled=False))
 
     @on(Events.STEP_STARTED, phase=Phase.UNSCALE)
     def remember_statistics(self, engine: Engine) -> None:
         if self._dtype == torch.float16:
-            norms = (m for m in engine.state.model.modules() if m.training and getattr(m, "track_running_stats", False))
+            modules = run_of(engine).state.model.modules()
+            norms = (m for m in modules if m.training and getattr(m, "track_running_stats", False))
             self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers(recurse=False)]
 
     @on(Events.BACKWARD_STARTED, phase=Phase.SCALE)
     def scale_objective(self, engine: Engine) -> None:
-        objective = engine.state.objective
-        if self._dtype == torch.float16 and objective is not None:
-            engine.state.objective = objective.to(torch.promote_types(objective.dtype, torch.float32)) * self.scale
+        state = run_of(engine).state
+        if self._dtype == torch.float16 and (objective := state.objective) is not None:
+            state.objective = objective.to(torch.promote_types(objective.dtype, torch.float32)) * self.scale
 
     @on(Events.GRADIENTS_READY, phase=Phase.UNSCALE)
+    @same_on_all_ranks
     def unscale(self, engine: Engine) -> None:
-        window = engine.state.window
+        state = run_of(engine).state
+        window = state.window
         if self._dtype != torch.float16 or window.skipped:
             return
-        engine.state.metrics["train/loss_scale"] = self.scale
+        state.metrics["train/loss_scale"] = self.scale
         window.scale_gradients(1 / self.scale)
         if window.gradient_norm().isfinite():
-            self._clean_steps += 1
-            if self._clean_steps >= self.growth_interval:
-                self.scale, self._clean_steps = self.scale * 2, 0
             return
         window.skip("the fp16 gradients overflowed")
         for buffer, before in self._statistics:  # an overflow in the forward pass would stay in them for good
@@ -100,9 +97,17 @@ class MixedPrecision(Handler):
         self.scale, self._clean_steps = self.scale / 2, 0
         if self.scale < self.min_scale:
             raise FloatingPointError(
-                f"The loss scale fell below min_scale ({self.min_scale}) at step {engine.state.next_step}, so the "
+                f"The loss scale fell below min_scale ({self.min_scale}) at step {state.next_step}, so the "
                 "loss itself is not finite. Check the data, lower the rate, or use bf16."
             )
+
+    # Here and not in `unscale`, which runs twice for a step that repeats its window.
+    @on(Events.OPTIMIZER_STEPPED, phase=Phase.UNSCALE)
+    def grow(self, engine: Engine) -> None:
+        if self._dtype == torch.float16:
+            self._clean_steps += 1
+            if self._clean_steps >= self.growth_interval:
+                self.scale, self._clean_steps = self.scale * 2, 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"scale": self.scale, "clean_steps": self._clean_steps}

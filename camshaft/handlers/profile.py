@@ -1,19 +1,15 @@
 """A torch profiler trace of a few steps."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.handler import Handler, on
-from camshaft.core.ignite_internals import Slot, listeners_wrapped
-from camshaft.core.notices import warn
-from camshaft.core.options import check_integer
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import Listener, check_integer, run_of, same_on_all_ranks, warn
 
 
 class Profile(Handler):
@@ -24,6 +20,7 @@ class Profile(Handler):
     """
 
     claims = ("run the torch profiler",)
+    reported_metrics = ()
 
     def __init__(
         self,
@@ -47,12 +44,12 @@ class Profile(Handler):
     def prepare(self, engine: Engine) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)
         self._windows = 0
-        engine.state.run_contexts.callback(self._recording.close)
+        run_of(engine).state.run_contexts.callback(self._recording.close)
         self._start_if_due(engine)
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.FINISH)
     def count(self, engine: Engine) -> None:
-        if not engine.state.window.is_open:
+        if not run_of(engine).state.window.is_open:
             self._windows += 1
             self._start_if_due(engine)
             if self._windows == self.skip + self.record:
@@ -65,39 +62,34 @@ class Profile(Handler):
 
     @on(Events.GET_BATCH_STARTED | Events.FORWARD_STARTED | Events.BACKWARD_STARTED, phase=Phase.FINISH)
     @on(Events.GRADIENTS_READY, phase=Phase.FINISH)
+    @same_on_all_ranks
     def open_part(self, engine: Engine) -> None:
         if self.skip <= self._windows < self.skip + self.record:
             self._part.enter_context(record_function(_PARTS[getattr(engine.last_event_name, "name", "")]))
 
     @on(Events.GET_BATCH_COMPLETED | Events.FORWARD_COMPLETED | Events.BACKWARD_COMPLETED, phase=Phase.PLACE)
     @on(Events.OPTIMIZER_STEPPED | Events.STEP_SKIPPED, phase=Phase.PLACE)
+    @same_on_all_ranks
     def close_part(self, engine: Engine) -> None:
         self._part.close()
 
     def _start_if_due(self, engine: Engine) -> None:
-        if self._windows == self.skip and not engine.state.finished:
+        if self._windows == self.skip and not run_of(engine).state.finished:
             self._recording.enter_context(self._trace(engine))
 
     @contextmanager
     def _trace(self, engine: Engine) -> Iterator[None]:
-        activities = [
-            ProfilerActivity.CPU,
-            *([ProfilerActivity.CUDA] if engine.state.device.type == "cuda" else []),
-        ]
-        with profile(activities=activities) as profiler, listeners_wrapped(engine, self._named), self._part:
+        run = run_of(engine)
+        activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if run.state.device.type == "cuda" else [])]
+        with profile(activities=activities) as profiler, run.around_listeners(self._named), self._part:
             yield
-        profiler.export_chrome_trace(str(self.directory / f"rank_{engine.state.layout.rank}.json"))
+        profiler.export_chrome_trace(str(self.directory / f"rank_{run.state.layout.rank}.json"))
 
-    def _named(self, event: Any, slot: Slot, function: Callable[..., Any]) -> Callable[..., Any]:
-        name = getattr(event, "name", event)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if slot.owner == self.name:
-                return function(*args, **kwargs)
-            with record_function(f"{name}/{slot.phase.name} {slot.label}"):
-                return function(*args, **kwargs)
-
-        return call
+    def _named(self, listener: Listener) -> AbstractContextManager[Any]:
+        if listener.handler is self:  # its ranges reach from one listener to another
+            return nullcontext()
+        event = getattr(listener.event, "name", listener.event)
+        return record_function(f"{event}/{listener.phase.name} {listener.label}")
 
 
 _PARTS = {

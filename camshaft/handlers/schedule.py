@@ -7,14 +7,8 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.handler import Handler, on
-from camshaft.core.notices import warn
-from camshaft.core.options import check_choice
-from camshaft.core.run import Run, run_of
-from camshaft.core.trainee import rate_claims, set_rate
-from camshaft.results.score import Score
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import Attachment, Score, check_choice, rate_claims, run_of, set_rate, warn
 
 
 class Schedule(Handler):
@@ -26,6 +20,7 @@ class Schedule(Handler):
 
     needs = "model"
     shared_state = True
+    reported_metrics = ()
 
     def __init__(
         self, scheduler: Any, *, per: str = "step", metric: str | None = None, name: str | None = None
@@ -50,11 +45,11 @@ class Schedule(Handler):
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), **self._built}
 
-    def _claims(self, run: Run) -> list[str]:
-        optimizers = run.state.optimizers
+    def on_attach(self, attachment: Attachment) -> None:
+        optimizers = attachment.run.state.optimizers
         if self.scheduler.optimizer not in optimizers:
             raise ValueError("The scheduler drives an optimizer that this engine does not step. Build it on that one.")
-        return rate_claims([optimizers.index(self.scheduler.optimizer)], [self.per])
+        attachment.claim(*rate_claims([optimizers.index(self.scheduler.optimizer)], [self.per]))
 
     @on(Events.STARTED, phase=Phase.PLAN)
     def check(self, engine: Engine) -> None:

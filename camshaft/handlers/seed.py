@@ -1,10 +1,7 @@
 """Seeding."""
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.handler import Handler, on
-from camshaft.core.options import check_integer
-from camshaft.data.randomness import derive_seed, seed_all
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import check_integer, derive_seed, run_of, seed_all
 
 
 class Seed(Handler):
@@ -15,6 +12,7 @@ class Seed(Handler):
     """
 
     claims = ("seed the run",)
+    reported_metrics = ()
 
     def __init__(self, n: int, *, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -23,5 +21,5 @@ class Seed(Handler):
 
     @on(Events.STARTED, phase=Phase.SEED)
     def seed(self, engine: Engine) -> None:
-        replica = engine.state.layout.replica
+        replica = run_of(engine).state.layout.replica
         seed_all(derive_seed(self.n, replica) if replica else int(self.n))

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.handler import Handler, on
-from camshaft.core.options import check_integer
-from camshaft.core.run import Run
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import Attachment, check_integer, run_of
+
+_RATES = ("samples_per_second", "targets_per_second", "data_seconds", "compute_seconds")
+_TOTALS = ("samples", "targets", "elapsed_seconds", "wall_seconds")
 
 
 class Throughput(Handler):
@@ -21,6 +21,7 @@ class Throughput(Handler):
     """
 
     claims = ("measure the throughput",)
+    reported_metrics = tuple(f"throughput/{name}" for name in (*_RATES, *_TOTALS, "peak_memory_bytes"))
 
     def __init__(self, steps: int = 20, *, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -30,12 +31,12 @@ class Throughput(Handler):
         self._totals = _zeros()
         self._mark = self._asked = self._data = self._compute = 0.0
 
-    def _wire(self, run: Run) -> None:
-        run.wiring.count_samples = True
+    def on_attach(self, attachment: Attachment) -> None:
+        attachment.need_data(samples=True)
 
     @on(Events.STARTED, phase=Phase.PLAN)
     def start(self, engine: Engine) -> None:
-        if not engine.state.resumed:
+        if not run_of(engine).state.resumed:
             self._totals = _zeros()
         self._recent.clear()
         self._mark = self._asked = time.perf_counter()
@@ -52,12 +53,12 @@ class Throughput(Handler):
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.PLAN)
     def measure(self, engine: Engine) -> None:
-        state, totals, now = engine.state, self._totals, time.perf_counter()
+        state, totals, now = run_of(engine).state, self._totals, time.perf_counter()
         self._compute, self._asked = self._compute + now - self._asked, now
         if state.window.is_open:
             return
-        self._recent.append((state.window._samples, state.window.count, self._data, self._compute))
-        totals["samples"] += state.window._samples
+        self._recent.append((state.window.samples, state.window.count, self._data, self._compute))
+        totals["samples"] += state.window.samples
         totals["targets"] += state.window.count
         totals["elapsed_seconds"] += now - self._mark
         self._mark, self._data, self._compute = now, 0.0, 0.0

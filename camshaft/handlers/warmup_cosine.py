@@ -6,13 +6,17 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.optim import Optimizer
 
-from camshaft.core.engine import Engine
-from camshaft.core.events import Events, Phase
-from camshaft.core.handler import Handler, on
-from camshaft.core.notices import warn
-from camshaft.core.options import check_integer, check_positive
-from camshaft.core.run import Run
-from camshaft.core.trainee import rate_claims, set_rate
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import (
+    Attachment,
+    check_integer,
+    check_positive,
+    rate_claims,
+    run_of,
+    same_on_all_ranks,
+    set_rate,
+    warn,
+)
 
 _LONGEST_WARMUP = 5000
 _last_rates: WeakKeyDictionary[Optimizer, list[float]] = WeakKeyDictionary()
@@ -26,6 +30,7 @@ class WarmupCosine(Handler):
     """
 
     needs = "model"
+    reported_metrics = ()
 
     def __init__(
         self,
@@ -45,14 +50,15 @@ class WarmupCosine(Handler):
         self.total_steps = total_steps
         self.min_lr = min_lr
         self._warmup = self._total = 0
+        self._planned: int | None = None
 
-    def _claims(self, run: Run) -> list[str]:
-        return rate_claims(range(len(run.state.optimizers)))
+    def on_attach(self, attachment: Attachment) -> None:
+        attachment.claim(*rate_claims(range(len(attachment.run.state.optimizers))))
 
     @on(Events.STARTED, phase=Phase.PLAN)
     def plan(self, engine: Engine) -> None:
-        state = engine.state
-        total = self.total_steps or state.total_steps
+        state = run_of(engine).state
+        total = self._planned = self.total_steps or state.total_steps
         if total is None and state.epoch_length == 0:
             return  # the loop has the better message for empty data
         if total is None:
@@ -73,24 +79,35 @@ class WarmupCosine(Handler):
 
     @on(Events.STEP_STARTED, phase=Phase.PLAN)
     def set_rates(self, engine: Engine) -> None:
-        step = engine.state.next_step
-        for optimizer in engine.state.optimizers:
+        state = run_of(engine).state
+        for optimizer in state.optimizers:
             for group in optimizer.param_groups:
-                set_rate(group, self._rate(step, float(group.setdefault("initial_lr", group["lr"]))))
+                set_rate(group, self._rate(state.next_step, float(group.setdefault("initial_lr", group["lr"]))))
 
     @on(Events.COMPLETED | Events.EXCEPTION_RAISED, phase=Phase.PLAN)
     def note_rates(self, engine: Engine, error: BaseException | None = None) -> None:
-        for optimizer in engine.state.optimizers:
+        for optimizer in run_of(engine).state.optimizers:
             _last_rates[optimizer] = [float(group["lr"]) for group in optimizer.param_groups]
 
     @on(Events.GRADIENTS_READY, phase=Phase.PLAN)
+    @same_on_all_ranks
     def check_length(self, engine: Engine) -> None:
-        window = engine.state.window
+        window = run_of(engine).state.window
         if window.batches > window.size and self.total_steps is None:
             warn(
                 "The step function has not updated on every batch, so WarmupCosine's schedule is too long. "
                 "If it accumulates, pass total_steps."
             )
+
+    @on(Events.ITERATION_STARTED, phase=Phase.PLAN)
+    def check_plan(self, engine: Engine) -> None:
+        total = run_of(engine).state.total_steps
+        if self.total_steps is None and total != self._planned:
+            warn(
+                f"The data has changed the run's length to {total} steps, but {self.name} was planned for "
+                f"{self._total}, and cannot follow. Pass it the true total_steps."
+            )
+            self._planned = total
 
     def _rate(self, step: int, peak: float) -> float:
         if step <= self._warmup:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from camshaft.core.notices import notify
+from camshaft.common.notices import notify
 
 
 class Appender:

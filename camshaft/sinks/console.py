@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any, TextIO
 
-from camshaft.core.notices import printable
-from camshaft.core.options import check_positive
+from camshaft.common.notices import printable
+from camshaft.common.options import check_positive
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.credentials import scrub
 from camshaft.sinks.values import is_figure

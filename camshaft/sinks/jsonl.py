@@ -11,7 +11,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from camshaft.core.notices import notify
+from camshaft.common.notices import notify
 from camshaft.sinks.appender import Appender
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.credentials import scrub, scrub_settings

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from camshaft.core.notices import notify
-from camshaft.core.options import check_choice, import_extra
+from camshaft.common.notices import notify
+from camshaft.common.options import check_choice, import_extra
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.credentials import scrub, scrub_settings, without_credentials
 from camshaft.sinks.delivery import destination, process

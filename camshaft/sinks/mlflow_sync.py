@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from camshaft.core.notices import notify
+from camshaft.common.notices import notify
 from camshaft.sinks.credentials import without_credentials
 from camshaft.sinks.delivery import destination
 from camshaft.sinks.delivery.process import SenderProcess

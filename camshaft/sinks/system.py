@@ -5,8 +5,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from camshaft.core.notices import notify
-from camshaft.core.options import import_extra
+from camshaft.common.notices import notify
+from camshaft.common.options import import_extra
 
 
 class SystemMonitor:

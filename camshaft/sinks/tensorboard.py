@@ -6,7 +6,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from camshaft.core.options import import_extra
+from camshaft.common.options import import_extra
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.credentials import scrub, scrub_settings
 from camshaft.sinks.values import encodable, file_name, sort_values

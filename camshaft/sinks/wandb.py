@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from camshaft.core.notices import notify
-from camshaft.core.options import import_extra
+from camshaft.common.notices import notify
+from camshaft.common.options import import_extra
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.credentials import scrub, scrub_settings
 from camshaft.sinks.values import encodable, sort_values

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from camshaft.core.notices import warn
+from camshaft.common.notices import warn
 from camshaft.distributed.collectives import together
 from camshaft.distributed.layout import Layout
 from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.folder import RunFolder
 from camshaft.storage.manifest import Manifest, read_manifest, verify
-from camshaft.storage.reading import Reader
+from camshaft.storage.reading import CheckpointReader
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ _ONLY_WEIGHTS = "Only its weights were kept."
 
 
 class Choice(NamedTuple):
-    reader: Reader | None
+    reader: CheckpointReader | None
     #: What is wrong with newer checkpoints, and the ones that the user's choice passes over.
     damaged: dict[int, str]
     passed_over: list[int]
@@ -45,7 +45,7 @@ def choose(folder: RunFolder, layout: Layout, resume: bool | int) -> Choice:
         if problem is None:
             path = folder.step_path(step)
             later = [] if resume is True else [other for other in steps if other > step]
-            return Choice(Reader(path, read_manifest(path)), damaged, later)
+            return Choice(CheckpointReader(path, read_manifest(path)), damaged, later)
         problems.append(f"{folder.step_path(step).name}: {problem}")
         damaged[step] = problem
     if problems:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from camshaft.core.notices import warn
+from camshaft.common.notices import warn
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.manifest import FILE_NAME, NAME, Manifest
 from camshaft.storage.retention import Retention

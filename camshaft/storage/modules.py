@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from camshaft.core.trainee import plain_key, unwrapped
+from camshaft.common.models import plain_key as plain_key
+from camshaft.common.models import unwrapped
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.reading import Stored, materialize
 from camshaft.storage.snapshot import identity

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from camshaft.core.notices import warn
+from camshaft.common.notices import warn
 from camshaft.storage.reading import Stored, materialize
 
 #: These choose a kernel for the present hardware, and are no part of the training.

@@ -80,7 +80,7 @@ class Stored:
         return self.read(copy=copy)
 
 
-class Reader:
+class CheckpointReader:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
         self._parts: dict[str, tuple[Any, dict[str, Stored]]] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-from camshaft.core.options import check_integer
+from camshaft.common.options import check_integer
 from camshaft.storage.manifest import Manifest
 
 

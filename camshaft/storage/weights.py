@@ -9,14 +9,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from camshaft.core.notices import warn
-from camshaft.core.options import check_choice, check_integer
+from camshaft.common.notices import warn
+from camshaft.common.options import check_choice, check_integer
 from camshaft.storage.choosing import readable_manifests
 from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.folder import RunFolder, sync
 from camshaft.storage.manifest import FILE_NAME, NAME, read_manifest, verify
 from camshaft.storage.modules import LoadReport, load_weights
-from camshaft.storage.reading import Reader, Stored
+from camshaft.storage.reading import CheckpointReader, Stored
 from camshaft.storage.retention import ranking
 from camshaft.storage.writer import write_tensors
 
@@ -69,7 +69,7 @@ def export(path: Path, target: Path, *, which: str | int = "newest", weights: st
         raise CheckpointError(f"{target} could not be written: {error}") from error
 
 
-def _stored_weights(path: Path, which: str | int, weights: str) -> tuple[dict[str, Any], Reader | None]:
+def _stored_weights(path: Path, which: str | int, weights: str) -> tuple[dict[str, Any], CheckpointReader | None]:
     check_choice("weights", weights, ("scored", "raw", "ema"))
     if isinstance(which, str):
         check_choice("which", which, ("newest", "best"))
@@ -93,7 +93,7 @@ def _stored_weights(path: Path, which: str | int, weights: str) -> tuple[dict[st
     return reader.tree(part), reader
 
 
-def _verified(path: Path, which: str | int) -> Reader:
+def _verified(path: Path, which: str | int) -> CheckpointReader:
     if (path / NAME).exists():
         reader = _open(path)
         if which not in ("newest", reader.manifest.step):
@@ -125,10 +125,10 @@ def _verified(path: Path, which: str | int) -> Reader:
     return _open(folder.step_path(steps[-1]))
 
 
-def _open(path: Path) -> Reader:
+def _open(path: Path) -> CheckpointReader:
     try:
         manifest = read_manifest(path)
         verify(path, manifest, manifest.weight_files())
     except Damaged as error:
         raise Damaged(f"{path} is damaged: {error}") from error
-    return Reader(path, manifest)
+    return CheckpointReader(path, manifest)

@@ -8,7 +8,7 @@ from camshaft.auto.defaults import forward_for
 from camshaft.auto.hardware import GIB, Hardware
 from camshaft.auto.memory import Memory, estimate
 from camshaft.auto.plan import make_plan
-from camshaft.parallel.units import shard_units
+from camshaft.handlers.ranks.units import shard_units
 
 
 def cards(processes=8, local=None, bf16=True, visible=None):

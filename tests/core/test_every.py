@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from camshaft import Events, Every
-from camshaft.core.every import covers
 from camshaft.handlers import Accumulate, Validate
 from tests.support import Stream, gradients, record, weight_engine
 
@@ -42,7 +41,7 @@ rules = st.builds(Every, st.integers(1, 4), after_steps=st.integers(0, 5)) | st.
 
 @given(rules, rules)
 def test_covers_never_promises_too_much(one, other):
-    if covers(one, other):
+    if one.covers(other):
         data = [gradients(1)] * 3
         assert set(firings(other, data, max_epochs=5)) <= set(firings(one, data, max_epochs=5))
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from camshaft import Engine, Events, Loss, TrainStep
-from camshaft.core.loss import Counter
 from camshaft.handlers import Accumulate
+from camshaft.losses.counting import count_targets
 from tests.support import assert_same, batched, plain_tokens, plain_training, token_loss, token_model, token_samples
 
 DATA = batched(token_samples(6), 3)
@@ -80,7 +80,7 @@ def test_modes_are_left_alone_and_a_model_in_eval_mode_is_warned_of():
     ],
 )
 def test_counts(loss_fn, target, count):
-    assert Counter().count(loss_fn, target, (torch.zeros(5, 2), target)) == count
+    assert count_targets(loss_fn, target, (torch.zeros(5, 2), target)) == count
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import array_shapes, arrays, scalar_dtypes
 from camshaft import CheckpointError
 from camshaft.storage import codec
 from camshaft.storage.manifest import Manifest
-from camshaft.storage.reading import Reader, materialize
+from camshaft.storage.reading import CheckpointReader, materialize
 from camshaft.storage.snapshot import Snapshot
 from camshaft.storage.writer import write_tensors
 
@@ -75,7 +75,7 @@ def test_state_comes_back_from_a_file_as_it_was(tree):
     ((name, (stored, metadata)),) = snapshot.files().items()
     json.loads(metadata["camshaft"], parse_constant=pytest.fail)
     write_tensors(Path(name), stored, metadata)
-    reader = Reader(Path(), Manifest(0, "", {}, {}, None, "raw", {name: {}}))
+    reader = CheckpointReader(Path(), Manifest(0, "", {}, {}, None, "raw", {name: {}}))
     assert_identical(materialize(reader.tree("state")), [tree])
 
 

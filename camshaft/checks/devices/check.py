@@ -17,8 +17,7 @@ from camshaft.checks.devices.origins import Origin
 from camshaft.checks.devices.report import DeviceReport, Finding
 from camshaft.checks.devices.simulation import DEVICE, simulate
 from camshaft.checks.devices.walk import Held, restored, walk
-from camshaft.data import randomness
-from camshaft.data.batches import move
+from camshaft.kit import move, preserved_randomness
 
 
 def check_devices(
@@ -55,7 +54,7 @@ def check_devices(
     ]
     _require_cpu(everything)
     ledger = Ledger()
-    with randomness.preserved(), restored(everything), ExitStack() as stack:
+    with preserved_randomness(), restored(everything), ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*CUDA is not available")  # autocast believes the disguise
         if "torch._dynamo" in sys.modules:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from camshaft.checks.devices.report import table
 from camshaft.checks.devices.walk import Held, walk
-from camshaft.data.batches import map_leaves
+from camshaft.kit import map_leaves
 
 
 @dataclass(frozen=True)

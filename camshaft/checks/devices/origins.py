@@ -1,8 +1,8 @@
 """Why a tensor is on the CPU, in the user's terms, and what to do about it."""
 
+import inspect
 import os
 import site
-import sys
 import sysconfig
 from dataclasses import dataclass
 from types import FrameType
@@ -79,7 +79,7 @@ class Origin:
 
 def made_here(kind: Kind) -> Origin:
     """The origin of a tensor that the running operation puts on the CPU."""
-    frame = sys._getframe()
+    frame = _this_frame()
     while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _CHECKER)):
         frame = frame.f_back
     maker = frame
@@ -101,15 +101,21 @@ def users_line() -> tuple[str, int]:
 
 
 def asked_by_torch() -> bool:
-    frame = sys._getframe()
+    frame = _this_frame()
     while frame.f_back and frame.f_code.co_filename.startswith(_CHECKER):
         frame = frame.f_back
     return frame.f_code.co_filename.startswith(_TORCH)
 
 
+def _this_frame() -> FrameType:
+    frame = inspect.currentframe()
+    assert frame is not None and frame.f_back is not None
+    return frame.f_back
+
+
 def _callers() -> list[FrameType]:
     """The stack from here out to `check_devices`."""
-    frames = [sys._getframe(1)]
+    frames = [_this_frame()]
     while frames[-1].f_back and not (
         frames[-1].f_code.co_name == "check_devices" and frames[-1].f_code.co_filename.startswith(_CHECKER)
     ):

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from camshaft.core.notices import printable
+from camshaft.kit import printable
 
 
 @dataclass(frozen=True)

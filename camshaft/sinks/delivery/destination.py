@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from camshaft.core.notices import notify
+from camshaft.common.notices import notify
 from camshaft.sinks.credentials import without_credentials
 
 _DEFAULT_URI = "sqlite:///mlflow.db"

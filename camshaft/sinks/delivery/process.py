@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from camshaft.core.notices import notify
+from camshaft.common.notices import notify
 from camshaft.sinks.credentials import without_credentials
 
 PATIENCE = 10.0  # seconds without progress

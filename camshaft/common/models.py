@@ -1,0 +1,43 @@
+"""Looking at a model and its loss module, whatever wraps them."""
+
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the user's own module, from inside any DDP or torch.compile wrapper."""
+    while True:
+        if isinstance(model, DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def plain_key(key: str) -> str:
+    """Return a state key without what torch.compile adds for a compiled part."""
+    return key.replace("_orig_mod.", "")
+
+
+def named_parameters(model: nn.Module, loss_fn: Any = None) -> dict[str, nn.Parameter]:
+    """Return the parameters of the model and of a loss module, each once, by the names that checkpoints use."""
+    named = {plain_key(name): parameter for name, parameter in unwrapped(model).named_parameters()}
+    if isinstance(loss_fn, nn.Module):
+        known = set(named.values())
+        named |= {f"<loss>.{name}": each for name, each in loss_fn.named_parameters() if each not in known}
+    return named
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
+def is_distributed(model: nn.Module) -> bool:
+    """Return whether any part of the model is wrapped in DDP or sharded by FSDP."""
+    return any(isinstance(module, DistributedDataParallel | FSDPModule) for module in model.modules())

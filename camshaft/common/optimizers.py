@@ -1,0 +1,56 @@
+"""Checking optimizers against their model, and reading and setting their rates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from camshaft.common.models import named_parameters
+
+
+def as_optimizers(optimizer: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise TypeError(f"optimizer must be a torch optimizer or a list of them, not {optimizer!r}.")
+    return optimizers  # type: ignore[return-value]
+
+
+def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    """Return each parameter once, though two optimizers may share one."""
+    parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+    return list(dict.fromkeys(parameters)) if len(optimizers) > 1 else parameters
+
+
+def check_optimizers(model: Any, optimizers: list[Optimizer], loss_fn: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    known, held = set(named_parameters(model, loss_fn).values()), parameters_of(optimizers)
+    strangers = [parameter for parameter in held if parameter not in known]
+    if strangers:
+        raise ValueError(
+            f"{len(strangers)} of the optimizer's {len(held)} parameters (the first has shape "
+            f"{tuple(strangers[0].shape)}) belong to neither the model nor the loss module. Build the optimizer "
+            "from this model after its last change, and register any other parameter on one of the two."
+        )
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    """Set the learning rate of a parameter group. A rate that is a tensor is changed in place."""
+    if isinstance(group["lr"], Tensor):
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate
+
+
+def learning_rates(optimizers: list[Optimizer]) -> dict[str, Any]:
+    """`train/lr` is the first group's; another group is named only where its rate differs."""
+    rates = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
+    if len(rates) == 1 and type(rates[0]) is float:
+        return {"train/lr": rates[0]}
+    # A scheduler changes a tensor rate in place.
+    rates = [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
+    named = {} if rates[0] is None else {"train/lr": rates[0]}
+    if len(rates) > 1 and (isinstance(rates[0], Tensor) or len(set(rates)) > 1):
+        named |= {f"train/lr_{index}": rate for index, rate in enumerate(rates) if index and rate is not None}
+    return named

@@ -1,0 +1,1 @@
+"""All that exists for ignite's sake: its private names, its loop, its state, and step functions that are not ours."""

@@ -1,0 +1,54 @@
+"""A resumed run fires EPOCH_STARTED again, as listeners that were written for ignite expect."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING
+
+from ignite.exceptions import NotComputableError
+
+from camshaft.common.notices import warn
+from camshaft.compat.listeners import Listener
+from camshaft.core.events import Events
+from camshaft.data import randomness
+
+if TYPE_CHECKING:
+    from camshaft.core.controller import Controller
+
+
+@contextmanager
+def entering_again(controller: Controller) -> Iterator[None]:
+    """Listeners may set up what no checkpoint holds. What they do to saved state, they did the first time too."""
+    listeners, state = controller.listeners.of(Events.EPOCH_STARTED), controller.state
+    holders = [each.handler for each in listeners]
+    holders += [controller.step, *controller.needs.extra.values()] if listeners else []
+    holders = [holder for holder in holders if hasattr(holder, "state_dict")]
+    states = [copy.deepcopy(holder.state_dict()) for holder in holders]
+    groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
+    options = [copy.deepcopy({key: group[key] for key in group if key != "params"}) for group in groups]
+    with randomness.preserved(state.device):
+        yield
+    for holder, saved in zip(holders, states, strict=True):
+        holder.load_state_dict(saved)
+    for group, saved in zip(groups, options, strict=True):
+        group.update(saved)
+
+
+def tolerating_empty_metrics(controller: Controller) -> AbstractContextManager[None]:
+    """For a run that stopped after an epoch's last batch: ignite's metrics have seen no batch since the resume."""
+
+    @contextmanager
+    def around(listener: Listener) -> Iterator[None]:
+        try:
+            yield
+        except NotComputableError:
+            if listener.event != Events.EPOCH_COMPLETED:
+                raise
+            warn(
+                "An ignite metric has no value for this epoch, since the run was resumed after the epoch's last "
+                "batch. To keep a metric's running total across a resume, pass the metric in Checkpoint's extra."
+            )
+
+    return controller.listeners.wrapped(around)

@@ -1,0 +1,48 @@
+"""What the attached handlers have asked of the loop."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from torch import Tensor
+
+from camshaft.core.events import Phase
+
+#: Called as `wrapper(forward, last)`, and returns `forward()`. `last` marks the window's last pass.
+PassWrapper = Callable[[Callable[[], Tensor], bool], Tensor]
+
+
+class Claim(StrEnum):
+    """What only one handler on an engine may do, and what the engine or other handlers must know of."""
+
+    #: Make the ranks' gradients equal. Without this claim, a run on several ranks is refused.
+    SYNC_GRADIENTS = "synchronise the gradients"
+    #: Keep the ranks' buffers equal, so that one rank's copy is enough to save.
+    SYNC_BUFFERS = "keep the buffers equal"
+    #: Put the model on the device, so that no other handler moves it there whole.
+    PLACE_MODEL = "move the model to the device"
+
+
+@dataclass
+class Needs:
+    """One handler's needs, or those of all handlers together."""
+
+    claims: list[str] = field(default_factory=list)
+    data: dict[str, Any] = field(default_factory=dict)
+    layout: dict[str, Any] = field(default_factory=dict)
+    wrappers: list[tuple[Phase, PassWrapper]] = field(default_factory=list)
+    #: Further objects with a state_dict that belong to the run, by name.
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+def combined(each: Sequence[Needs]) -> Needs:
+    """The wrapper of the earliest phase comes first, and is the outermost."""
+    wrappers = [wrapper for needs in each for wrapper in needs.wrappers]
+    return Needs(
+        [claim for needs in each for claim in needs.claims],
+        {key: value for needs in each for key, value in needs.data.items()},
+        {key: value for needs in each for key, value in needs.layout.items()},
+        sorted(wrappers, key=lambda wrapper: wrapper[0].position),
+        {name: holder for needs in each for name, holder in needs.extra.items()},
+    )

@@ -1,0 +1,1 @@
+"""Saving a run, and resuming it. `camshaft.storage` has the files and their format."""

@@ -1,0 +1,154 @@
+"""What of a run goes into a checkpoint."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from camshaft.kit import Claim, Run, fingerprint, gather_json, local_part, named_parameters, plain_numbers, unwrapped
+from camshaft.storage import codec
+from camshaft.storage.modules import plain_key, weights_of
+from camshaft.storage.optimizers import Options, optimizer_state, options_of
+from camshaft.storage.snapshot import Buffers, Snapshot, is_finite
+
+LOSS = "loss/loss"
+_ELEMENTS_COMPARED = 4096
+
+
+class Contents:
+    """The parts `model` and `ema` are weights, `state` is what ranks share, and `local` is each rank's own."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        #: The options that the program gave each optimizer, so that a later change can be told from a schedule.
+        self.chosen: list[Options] = []
+        self._last_seen: list[Options] = []
+        self._buffers: Buffers = {}
+        self._first_switches: dict[str, bool] = {}
+        self._flipped: dict[str, bool] = {}
+        self._first_loss: int | None = None
+        self._never_finite: set[str] = set()
+
+    def ranks(self) -> dict[str, int]:
+        layout = self.run.state.layout
+        return {"world": layout.world_size, "ensemble": layout.ensemble_size, "tensor": layout.tensor_size}
+
+    def holders(self, *, with_loss: bool = False) -> dict[str, Any]:
+        """Everything with a state_dict, apart from the model and its optimizers."""
+        holders, loss_fn = self.run.stateful(), self.run.state.loss_fn
+        # A loss's buffers that never change are settings, such as class weights, and come from the program.
+        if isinstance(loss_fn, nn.Module) and (
+            with_loss or list(loss_fn.parameters()) or fingerprint(loss_fn.state_dict()) != self._first_loss
+        ):
+            holders[LOSS] = loss_fn
+        return holders
+
+    def averager(self) -> Any:
+        """The handler whose weights validation sees in place of the model's, or None."""
+        found = [handler for handler in self.run.handlers if hasattr(handler, "averaged_weights")]
+        if len(found) > 1:
+            raise ValueError(f"{found[0].name} and {found[1].name} both offer averaged weights. Attach only one.")
+        return found[0] if found else None
+
+    def names(self) -> dict[Tensor, str]:
+        state = self.run.state
+        return {parameter: name for name, parameter in named_parameters(state.model, state.loss_fn).items()}
+
+    def model_buffers(self) -> dict[str, Tensor]:
+        weights = weights_of(self.run.state.model).items()
+        return {key: v for key, v in weights if isinstance(v, Tensor) and not isinstance(v, nn.Parameter)}
+
+    def switches(self) -> dict[str, tuple[Any, str]]:
+        """What a listener may flip once, say to unfreeze a part, and would not flip again after a resume."""
+        modules = unwrapped(self.run.state.model).named_modules()
+        switches: dict[str, tuple[Any, str]] = {f"{plain_key(name)}.training": (m, "training") for name, m in modules}
+        return switches | {f"{name}.requires_grad": (p, "requires_grad") for p, name in self.names().items()}
+
+    def _switch_values(self) -> dict[str, bool]:
+        return {key: getattr(*switch) for key, switch in self.switches().items()}
+
+    def begin(self) -> None:
+        """Note how the program has set things up, and find out now what would fail at the first save."""
+        state, now = self.run.state, [options_of(optimizer) for optimizer in self.run.state.optimizers]
+        weights = {k: v for k, v in weights_of(state.model).items() if not (isinstance(v, Tensor) and is_lazy(v))}
+        self.averager()
+        if not self.chosen:
+            self.chosen, self._first_switches = now, self._switch_values()
+            self._first_loss = fingerprint(state.loss_fn.state_dict()) if isinstance(state.loss_fn, nn.Module) else None
+            fixed = {k: v for k, v in weights.items() if isinstance(v, Tensor) and not v.requires_grad}
+            self._never_finite = {
+                key for key, tensor in fixed.items() if not is_finite(local_part(tensor))
+            }  # such as masks
+        for groups in zip(self.chosen, now, self._last_seen, strict=False):  # changed by hand between two runs
+            for chosen, new, old in zip(*groups, strict=False):
+                chosen.update({option: value for option, value in new.items() if value != old.get(option)})
+        states = {key: holder.state_dict() for key, holder in self.holders().items()}
+        codec.encode({**states, **self._optimizer_states(), "model": weights}, lambda tensor, path: None)
+
+    def end(self) -> None:
+        self._last_seen = [options_of(optimizer) for optimizer in self.run.state.optimizers]
+        self._buffers.clear()
+
+    def snapshot(self) -> Snapshot:
+        """Collective."""
+        run, state, progress = self.run, self.run.state, self.run.progress()
+        snapshot = Snapshot(state.layout.rank, self._buffers)
+        weights, names = weights_of(state.model), self.names()
+        snapshot.add("model", weights)
+        for name, tensor in snapshot.tensors["model"].items():
+            if name not in self._never_finite:  # a buffer may reach infinity in good health, as a running minimum
+                snapshot.weights.append((name, tensor, not isinstance(weights.get(name), nn.Parameter)))
+        if (averager := self.averager()) is not None:
+            other = averager.averaged_weights()
+            swapped = {
+                key: other[names[v]] for key, v in weights.items() if isinstance(v, Tensor) and names.get(v) in other
+            }
+            snapshot.add("ema", weights | swapped)
+        if run.is_active:  # after the run, eval mode is no part of the training
+            self._flipped = dict(sorted(self._switch_values().items() - self._first_switches.items()))
+        shared, own = self._by_owner()
+        snapshot.add(
+            "state",
+            {
+                "counters": progress.counters,
+                "validated": sorted(run.validated),
+                "switches": self._flipped,
+                "states": shared,
+            },
+        )
+        local_state = {
+            "random": progress.random,
+            "data": progress.data,
+            "metrics": plain_numbers(state.metrics),
+            "buffers": self.model_buffers() if state.layout.rank and not run.claimant(Claim.SYNC_BUFFERS) else {},
+            "states": own,
+        }
+        snapshot.add("local", local_state)
+        snapshot.finish()
+        return snapshot
+
+    def _optimizer_states(self) -> dict[str, Any]:
+        pairs, names = zip(self.run.state.optimizers, self.chosen, strict=True), self.names()
+        return {
+            f"optimizer/{index}": optimizer_state(each, names, chosen) for index, (each, chosen) in enumerate(pairs)
+        }
+
+    def _by_owner(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The states that all ranks share, and this rank's own."""
+        holders, layout = self.holders(), self.run.state.layout
+        states = {key: holder.state_dict() for key, holder in holders.items()} | self._optimizer_states()
+        shared = {key for key, holder in holders.items() if getattr(holder, "shared_state", False)}
+        # Modules and optimizers are large and mostly the same everywhere, but a queue or a split optimizer is not.
+        large = [key for key in states if key not in holders or isinstance(holders[key], nn.Module | Optimizer)]
+        marks = {key: _mark(states[key]) if layout.world_size > 1 else 0 for key in large}
+        everyones = gather_json(layout, marks)
+        shared |= {key for key in large if all(theirs.get(key) == marks[key] for theirs in everyones)}
+        return {k: v for k, v in states.items() if k in shared}, {k: v for k, v in states.items() if k not in shared}
+
+
+def _mark(state: Any) -> int:
+    whole: list[Tensor] = []
+    codec.encode(state, lambda tensor, path: None if isinstance(tensor, DTensor) else whole.append(tensor))
+    return fingerprint(whole, sample=_ELEMENTS_COMPARED) or 0

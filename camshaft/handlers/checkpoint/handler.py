@@ -1,0 +1,290 @@
+"""Saving a run, and resuming it."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, cast
+
+import torch.distributed as dist
+
+from camshaft import Engine, Events, Every, Handler, Phase, on
+from camshaft.kit import (
+    Attachment,
+    Run,
+    Score,
+    check_choice,
+    check_integer,
+    check_when,
+    gather_json,
+    notify,
+    plain_numbers,
+    warn,
+)
+from camshaft.storage.choosing import choose, on_first_rank, settle
+from camshaft.storage.errors import CheckpointError
+from camshaft.storage.folder import LOCK, RunFolder
+from camshaft.storage.manifest import Manifest
+from camshaft.storage.retention import Retention
+from camshaft.storage.writer import Writer
+
+from . import restoring
+from .contents import Contents
+
+_WAIT_FOR_OTHER_RANKS = timedelta(seconds=60)
+_SAVE = "save a checkpoint"
+
+
+class Checkpoint(Handler):
+    """Save everything to `directory/step_<n>/` on a schedule and at every end or interruption, and resume.
+
+    Writing happens in the background. What stays is the union of the `keep_*` rules; the rules
+    for models keep weights alone. `resume` may be a step, or False; checkpoints that this passes
+    over are set aside. `extra` is a dict of further objects with a `state_dict`. `leave_out` names
+    what not to restore: "optimizer", an option of it such as "lr", "data", "random", or a
+    handler's or an extra object's name.
+    """
+
+    needs = "model"
+    claims = ("save and resume the run",)
+    reported_metrics = ()
+    _run: Run
+    _contents: Contents
+    _writer: Writer
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        when: Every = Every(epochs=1),
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        score: str | None = None,
+        mode: str = "min",
+        keep_last_models: int | None = None,
+        keep_best_models: int | None = None,
+        keep_every: int | None = None,
+        resume: bool | int = True,
+        extra: Mapping[str, Any] | None = None,
+        *,
+        leave_out: Iterable[str] = (),
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        check_when(when)
+        check_choice("mode", mode, ("min", "max"))
+        if not isinstance(resume, bool):
+            check_integer("resume, unless True or False,", resume, minimum=0)
+        if (keep_best or keep_best_models) and score is None:
+            raise ValueError("Keeping the best needs a score, as in Checkpoint(..., score='valid/loss').")
+        stateful = isinstance(extra or {}, Mapping) and all(
+            hasattr(each, "state_dict") and hasattr(each, "load_state_dict") for each in (extra or {}).values()
+        )
+        if not stateful:
+            raise TypeError("extra must be a dict of objects that have state_dict and load_state_dict.")
+        self.directory = Path(directory)
+        self.when = when
+        self.score = score
+        self.mode = mode
+        self.resume = resume
+        self.extra = dict(extra or {})
+        self.leave_out = [leave_out] if isinstance(leave_out, str) else list(leave_out)
+        #: The folder of the latest checkpoint that it wrote, for listeners of CHECKPOINT_SAVED.
+        self.last_saved: Path | None = None
+        self._retention = Retention(keep_last, keep_best, keep_last_models, keep_best_models, keep_every)
+        self._score = None if score is None else Score(score, mode)
+        self._folder = RunFolder(self.directory.expanduser().absolute())
+        self._has_run = self._due = False
+        self._demanded_in = -1
+        self._saved: tuple[Any, ...] | None = None
+        self._scores: tuple[int, dict[str, float]] = -1, {}
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), **asdict(self._retention)}
+
+    def save(self) -> Path:
+        """Save now, wait for the write, and return the checkpoint's folder. Every rank must call it."""
+        if not self._has_run:
+            raise CheckpointError("There is nothing to save before the engine has started to run.")
+        state, event = self._run.state, self._run.engine.last_event_name
+        if state.window.is_open:
+            raise CheckpointError("A checkpoint can be made only between windows. Call request_save() instead.")
+        if state.layout.world_size > 1:
+            try:
+                dist.monitored_barrier(state.layout.host_group("on demand"), _WAIT_FOR_OTHER_RANKS)
+            except RuntimeError as error:
+                raise CheckpointError("Not every rank called save(). From one rank, call request_save().") from error
+        with ExitStack() as stack:
+            if not self._run.is_active:
+                stack.enter_context(self._holding_the_folder())
+            self._take_snapshot()
+            if not self._collect(wait=True):
+                raise CheckpointError(f"Step {state.step} was not saved, since its weights are not finite.")
+        # Handlers that have not yet had their turn in this iteration, such as a schedule, will change the state.
+        self._demanded_in = state.iteration
+        if event not in (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED, Events.COMPLETED):
+            self._saved = None
+        return self._folder.step_path(state.step)
+
+    def request_save(self) -> None:
+        """Save at the next chance. Any one rank may ask, at any time."""
+        self._run.ask(_SAVE)
+
+    def on_attach(self, attachment: Attachment) -> None:
+        self._run, self._contents = attachment.run, Contents(attachment.run)
+        attachment.need_data(position=True)
+        for name, holder in self.extra.items():
+            attachment.add_state(name, holder)
+
+    @contextmanager
+    def _holding_the_folder(self) -> Iterator[None]:
+        layout, folder = self._run.state.layout, self._folder
+        with ExitStack() as stack:
+
+            def take() -> None:
+                try:
+                    stack.enter_context(folder.locked())
+                    folder.recover()
+                except OSError as error:
+                    raise CheckpointError(f"{folder.path} cannot be used for checkpoints: {error}") from error
+
+            on_first_rank(layout, take)
+            if not all(gather_json(layout, (folder.path / LOCK).exists())):
+                raise CheckpointError(f"Not every rank sees {folder.path}. Choose a directory that all nodes share.")
+            self._writer = Writer(folder, self._retention, layout)
+            if layout.world_size > 1:
+                layout.host_group("on demand")
+            stack.callback(self._contents.end)
+            yield
+
+    @on(Events.STARTED, phase=Phase.RESTORE)
+    def restore(self, engine: Engine) -> None:
+        run, state = self._run, self._run.state
+        self._check_schedules()
+        self._contents.begin()
+        state.run_contexts.enter_context(self._holding_the_folder())
+        # The user's choice is for the first run; a second on this engine follows on from it.
+        choice = choose(self._folder, state.layout, True if self._has_run else self.resume)
+        self._saved, self._scores, self._due, self._demanded_in = None, (-1, {}), False, -1
+        progress = None if choice.reader is None else restoring.restore(self._contents, choice.reader, self.leave_out)
+        run_id, rewound_from = on_first_rank(state.layout, lambda: settle(self._folder, choice))
+        self._has_run = True
+        if choice.reader is None or progress is None:
+            return
+        run.resume(progress, run_id or run.id, rewound_from)
+        self._saved, self._scores = self._moment(), (state.step, choice.reader.manifest.scores)
+        if state.layout.rank == 0:
+            ended = "was stopped early" if state.stopped_early else "has reached its maximum"
+            finished = f"the run in {self.directory} {ended} at step {state.step}, so there is nothing to train."
+            notify(finished if state.finished else f"resuming from {choice.reader.folder}.")
+
+    def _check_schedules(self) -> None:
+        if self._score is None:
+            return
+        self._score.check(self._run, self.name)
+        for when in self._score.schedules(self._run):
+            if not self.when.covers(when):
+                raise ValueError(
+                    f"{self.score} is measured {when} but checkpoints are saved {self.when}, so the best could go "
+                    f"unsaved. Save whenever you validate, as with Checkpoint(..., when={when})."
+                )
+
+    @on(Events.STARTED | Events.ITERATION_COMPLETED, phase=Phase.MEASURE)
+    def note_scores(self, engine: Engine) -> None:
+        state = self._run.state
+        if state.validation:
+            scores = plain_numbers(state.validation)
+            if self._score is not None and (score := self._score.read(self._run, self.name)) is not None:
+                scores[self._score.metric] = score
+                self._due = True  # before the first step too
+            self._scores = state.step, {name: value for name, value in scores.items() if math.isfinite(value)}
+            self._saved = None
+
+    @on(Events.ITERATION_COMPLETED, phase=Phase.SAVE)
+    def save_after_window(self, engine: Engine) -> None:
+        state = self._run.state
+        self._collect(wait=False)
+        if state.window.is_open:
+            return
+        self._due |= self._run.take(_SAVE) or state.stop_reason is not None or self.when.due(state)
+        self._due |= self._demanded_in == state.iteration
+        if not state.last_in_epoch:  # otherwise after EPOCH_COMPLETED, so that a resume need not repeat that
+            self._save_if_due(engine)
+
+    @on(Events.EPOCH_COMPLETED | Events.TERMINATE_SINGLE_EPOCH, phase=Phase.SAVE)
+    def save_after_epoch(self, engine: Engine, iter_counter: int = 0) -> None:
+        if not self._run.state.in_epoch:
+            self._save_if_due(engine)
+
+    def _save_if_due(self, engine: Engine) -> None:
+        if self._due and self._saved != self._moment():
+            self._take_snapshot()
+        self._due = False
+
+    # After the report, or a kill could leave a checkpoint whose step was never reported.
+    @on(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.EPOCH_STARTED, phase=Phase.FINISH)
+    def start_writing(self, engine: Engine) -> None:
+        self._writer.start()
+
+    @on(Events.EPOCH_STARTED, phase=Phase.SAVE)
+    def save_the_baseline(self, engine: Engine) -> None:
+        if not self._run.state.iteration:
+            self._save_if_due(engine)
+
+    @on(Events.RUN_ENDING, phase=Phase.SAVE)
+    def save_at_the_end(self, engine: Engine) -> None:
+        self._due |= self._run.state.iteration > 0
+        self._save_if_due(engine)
+        self._collect(wait=True)
+
+    @on(Events.EXCEPTION_RAISED, phase=Phase.SAVE)
+    def finish_the_write_under_way(self, engine: Engine, error: BaseException) -> None:
+        if not self._has_run:
+            return
+        try:
+            self._collect(wait=True)
+        except CheckpointError as failure:
+            if failure is not error:
+                warn(str(failure))
+
+    def _moment(self) -> tuple[Any, ...]:
+        state = self._run.state
+        return state.step, state.iteration, state.in_epoch, state.stopped_early
+
+    def _take_snapshot(self) -> None:
+        self._collect(wait=True)  # its buffers are needed again
+        run, step = self._run, self._run.state.step
+        manifest = Manifest(
+            step=step,
+            run_id=run.id,
+            ranks=self._contents.ranks(),
+            scores=self._scores[1] if self._scores[0] == step else {},
+            ranked_by=None if self.score is None else [self.score, self.mode],
+            scored_weights="raw" if self._contents.averager() is None else "ema",
+            files={},
+        )
+        self._writer.prepare(self._contents.snapshot(), manifest)
+        self._saved = self._moment()
+
+    def _collect(self, *, wait: bool) -> bool:
+        """Pass on the outcome of a write that has ended. Returns whether it made a checkpoint."""
+        written = self._writer.collect(wait=wait)
+        if self._writer.failure is not None:
+            if wait:
+                raise self._writer.failure
+            # Then all ranks raise it together.
+            cast(Engine, self._run.engine).request_stop(reason="a checkpoint could not be written")
+        if written is None:
+            return False
+        step = written.manifest.step
+        if written.non_finite is not None:
+            warn(f"Step {step} is not saved, since {written.non_finite} is not finite. The earlier checkpoints stay.")
+            return False
+        best = None if written.best_step is None else str(self._folder.step_path(written.best_step))
+        score = written.manifest.scores.get(self.score or "")
+        self.last_saved = self._folder.step_path(step)
+        self._run.publish("checkpoint", {"path": str(self.last_saved), "score": score, "best": best}, step)
+        self._run.engine.fire_event(Events.CHECKPOINT_SAVED)
+        return True

@@ -1,0 +1,1 @@
+"""The bridge from a run to whatever watches it."""

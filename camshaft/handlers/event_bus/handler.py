@@ -1,0 +1,174 @@
+"""The bridge from a run to whatever watches it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ignite.engine import Engine as IgniteEngine
+
+from camshaft import Engine, Events, Every, Handler, Phase, on
+from camshaft.kit import Attachment, Means, Run, check_when, plain_numbers, run_of, same_on_all_ranks
+from camshaft.sinks import Message, Sink
+
+from .dispatch import Dispatcher
+from .summary import effective_batch, introduction, outcome, plain
+
+_SMOOTHING = 0.98
+
+
+class EventBus(Handler):
+    """Turn the run into messages for sinks and subscribers, on the first rank.
+
+    `training_step` comes on the schedule `when`, with the mean loss over all ranks' targets since
+    the last report. A sink or subscriber that raises is reported once, and training goes on.
+
+    >>> bus = EventBus()
+    >>> bus.subscribe("samples", lambda message: print(message.values["text"]))
+    >>> bus.publish("samples", {"text": "To be"})
+    To be
+    """
+
+    reported_metrics = ("train/grad_norm",)
+
+    def __init__(self, *sinks: Sink, when: Every = Every(steps=10), name: str | None = None) -> None:
+        super().__init__(name=name)
+        check_when(when)
+        for sink in sinks:
+            if isinstance(sink, type) or not hasattr(sink, "receive"):
+                raise TypeError(f"EventBus takes sink instances, such as ConsoleSink(), not {sink!r}.")
+        self.sinks = sinks
+        self.when = when
+        self._dispatcher = Dispatcher(sinks)
+        self._queue: list[Message] = []
+        self._losses = Means()
+        self._steps = 0
+        self._smoothed = [0.0, 0.0]
+        self._run: Run | None = None
+        self._batch_known = False
+        self._last_ending: dict[str, Any] | None = None
+
+    def subscribe(self, topic: str, fn: Callable[[Message], Any]) -> None:
+        """Call `fn(message)` for each message of a topic, or of all with "*"."""
+        self._dispatcher.subscribers.setdefault(topic, []).append(fn)
+
+    def publish(self, topic: str, values: Mapping[str, Any]) -> None:
+        """Send numbers, text or matplotlib figures at the current step, also before or after the run."""
+        if topic in ("run_started", "run_ended", "checkpoint") or not isinstance(values, Mapping):
+            raise ValueError("publish takes a topic of your own and a dict, such as publish('test', {'test/f1': 0.9}).")
+        run = self._run
+        message = Message(topic, run.state.step if run else 0, {name: plain(value) for name, value in values.items()})
+        reopens = run is not None and not run.is_active and not self._dispatcher.is_open
+        if run is None or not reopens or self._last_ending is None:
+            self._dispatcher.send(message)
+            return
+        self._start(run, {**introduction(run), "resumed": True, "rewound_from": None})
+        self._dispatcher.send(message)
+        self._end(run, self._last_ending)
+
+    def watch(self, evaluator: IgniteEngine, prefix: str = "valid") -> None:
+        """Publish an ignite evaluator's metrics as `<prefix>/<name>` whenever it completes."""
+
+        def publish_metrics() -> None:
+            self.publish("validation", plain_numbers({f"{prefix}/{k}": v for k, v in evaluator.state.metrics.items()}))
+
+        evaluator.add_event_handler(Events.COMPLETED, publish_metrics)
+
+    def on_attach(self, attachment: Attachment) -> None:
+        self._run = attachment.run
+
+    def on_publish(self, topic: str, step: int, values: Mapping[str, Any]) -> None:
+        """Take what another handler publishes. It is sent with the next report."""
+        self._queue.append(Message(topic, step, {name: plain(value) for name, value in values.items()}))
+
+    @on(Events.STARTED, phase=Phase.SYNC)
+    def open(self, engine: Engine) -> None:
+        run = run_of(engine)
+        if not run.state.resumed:
+            self._losses, self._steps, self._smoothed = Means(), 0, [0.0, 0.0]
+        self._batch_known = run.state.resumed
+        run.state.run_contexts.enter_context(self._reporting(run))
+
+    @contextmanager
+    def _reporting(self, run: Run) -> Iterator[None]:
+        self._start(run, introduction(run))
+        try:
+            yield
+        except BaseException as error:
+            self._end(run, outcome(run, error))
+            raise
+        self._end(run, outcome(run, None))
+
+    def _start(self, run: Run, values: dict[str, Any]) -> None:
+        step = run.state.step
+        self._dispatcher.silent = run.state.layout.rank > 0
+        self._dispatcher.open(
+            Message("run_started", step, values), lambda error: Message("run_ended", step, outcome(run, error))
+        )
+
+    def _end(self, run: Run, values: dict[str, Any]) -> None:
+        self.report(run.engine)
+        self._last_ending = values
+        self._dispatcher.close(Message("run_ended", run.state.step, values))
+
+    @on(Events.GRADIENTS_READY, phase=Phase.AGREE)
+    @same_on_all_ranks
+    def measure_gradients(self, engine: Engine) -> None:
+        state = run_of(engine).state
+        if "train/grad_norm" not in state.metrics and not state.window.skipped and self.when.due_after_update(state):
+            state.metrics["train/grad_norm"] = state.window.gradient_norm()
+
+    @on(Events.ITERATION_COMPLETED, phase=Phase.MEASURE)
+    def collect(self, engine: Engine) -> None:
+        run = run_of(engine)
+        if run.state.window.applied:
+            self._losses.merge(run.state.window.means)
+            self._steps += 1
+            if not self._batch_known:
+                self._batch_known = True
+                self._queue.insert(0, Message("params", run.state.step, effective_batch(run.state)))
+        self._summarize(run)
+
+    # Where ignite reads a stream, only these events tell that its last batch has been.
+    @on(Events.EPOCH_COMPLETED | Events.RUN_ENDING, phase=Phase.MEASURE)
+    def catch_up(self, engine: Engine) -> None:
+        self._summarize(run_of(engine))
+
+    def _summarize(self, run: Run) -> None:
+        state = run.state
+        if not self._steps or not self.when.due(state):
+            return
+        values: dict[str, Any] = {"epoch": state.epoch}
+        for name, mean in self._losses.over_ranks(state.layout).items():
+            values["train/" + name] = mean
+        if "train/loss" in values:
+            self._add_running_average(values)
+        others = {
+            name: value for name, value in state.metrics.items() if name not in values and name not in run.validated
+        }
+        values |= plain_numbers(others)
+        self._queue.insert(0, Message("training_step", state.step, values))
+        self._losses, self._steps = Means(), 0
+
+    def _add_running_average(self, values: dict[str, Any]) -> None:
+        total, weight = self._smoothed
+        if math.isfinite(values["train/loss"]):  # a NaN would stay in it for good
+            kept = _SMOOTHING**self._steps
+            total, weight = self._smoothed = [
+                kept * total + (1 - kept) * values["train/loss"],
+                kept * weight + (1 - kept),
+            ]
+        if weight:
+            values["train/loss_avg"] = total / weight
+
+    @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.REPORT)
+    @on(Events.RUN_ENDING, phase=Phase.REPORT)
+    def report(self, engine: IgniteEngine) -> None:
+        while self._queue:
+            self._dispatcher.send(self._queue.pop(0))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"losses": self._losses.totals(), "steps": self._steps, "smoothed": self._smoothed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._losses, self._steps, self._smoothed = Means(state["losses"]), state["steps"], state["smoothed"]

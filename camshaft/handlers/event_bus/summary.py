@@ -1,0 +1,89 @@
+"""A run put into plain values: its settings, its metrics and how it ended."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any, cast
+
+import torch
+
+from camshaft import Engine, Every, State
+from camshaft.kit import Run, unwrapped, versions
+
+_SECRET = re.compile("password|passwd|secret|credential|api_?key|(^|_)token$", re.IGNORECASE)
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+
+
+def plain(value: Any) -> Any:
+    """Tensors and numpy values as Python numbers or lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def introduction(run: Run) -> dict[str, Any]:
+    state, engine = run.state, cast(Engine, run.engine)
+    return {
+        "run_id": run.id,
+        "resumed": state.resumed,
+        "rewound_from": run.rewound_from,
+        "total_steps": state.total_steps,
+        "params": {
+            name: _param(value) for name, value in _settings(run).items() if not _SECRET.search(name.split(".")[-1])
+        },
+        "tags": {f"version.{name}": number for name, number in versions().items()},
+        "description": f"```text\n{engine.describe()}\n```",  # MLflow draws tables with no padding
+    }
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    state = run.state
+    settings: dict[str, Any] = {"world_size": state.layout.world_size, "device": state.device.type}
+    settings |= {name: getattr(state, name) for name in ("max_steps", "max_epochs", "max_iters")}
+    if state.optimizers:
+        settings["model"] = type(unwrapped(state.model)).__name__
+        settings["model.parameters"] = sum(parameter.numel() for parameter in state.model.parameters())
+        settings["loss"] = state.loss_fn
+    for index, optimizer in enumerate(state.optimizers):
+        prefix = f"optimizer{index or ''}"
+        settings[prefix] = type(optimizer).__name__
+        # A schedule has changed the rate by now, if this is a resumed run.
+        groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
+        for option in optimizer.defaults:
+            values = [plain(group.get(option)) for group in groups]
+            settings[f"{prefix}.{option}"] = values[0] if all(value == values[0] for value in values) else values
+    for handler in run.handlers:
+        settings |= {f"{handler.name}.{option}": value for option, value in handler.settings().items()}
+    return {name: value for name, value in settings.items() if value is not None and not _is_empty(value)}
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, Mapping | list | tuple) and not value
+
+
+def _param(value: Any) -> Any:
+    """The same text in every process, so never an address."""
+    if isinstance(value, bool | int | float):
+        return value
+    if isinstance(value, list | tuple | Mapping):
+        return ", ".join(str(_param(item)) for item in value)
+    if isinstance(value, str | PurePath | Every | torch.device | torch.dtype):
+        return _URL_CREDENTIALS.sub("", str(value))
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def effective_batch(state: State) -> dict[str, Any]:
+    """From the first update: its samples and targets, over all ranks and accumulated batches."""
+    window = state.window
+    return {"effective_batch": round(window.samples), "targets_per_step": round(window.count)}
+
+
+def outcome(run: Run, error: BaseException | None) -> dict[str, Any]:
+    state = run.state
+    if error is not None:
+        status = "FAILED" if isinstance(error, Exception) else "KILLED"
+        reason = _URL_CREDENTIALS.sub("", f"{type(error).__name__}: {error}".removesuffix(": "))
+    elif state.finished or state.stop_reason is None:
+        status = "FINISHED"
+        reason = (state.stop_reason or "early stopping") if state.stopped_early else "the maximum was reached"
+    else:
+        status, reason = "KILLED", state.stop_reason
+    return {"status": status, "reason": reason, "urgent": isinstance(error, KeyboardInterrupt)}

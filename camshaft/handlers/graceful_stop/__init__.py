@@ -1,0 +1,1 @@
+"""Stopping in good order on a signal."""

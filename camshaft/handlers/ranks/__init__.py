@@ -1,0 +1,1 @@
+"""The three ways to spread a model over ranks, and what they share."""

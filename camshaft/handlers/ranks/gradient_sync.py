@@ -1,0 +1,129 @@
+"""Data parallelism with whole replicas."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from camshaft import Engine, Events, Phase, State, on
+from camshaft.kit import Attachment, check_positive, named_parameters, run_of, same_on_all_ranks
+
+from .replicas import DEFAULT_TIMEOUT, Replicas, average_gradients, start_equal
+
+
+class GradientSync(Replicas):
+    """Make all ranks take the update of their joint batch. In one process it does nothing.
+
+    It joins the group that torchrun or SLURM describes, or uses yours: NCCL on CUDA, gloo on CPU.
+    DDP reduces once a window, overlapped with the backward pass; your model stays unwrapped.
+    With `uneven="fill"` a rank that has run out of data takes part at zero weight; "stop" ends the
+    epoch with the shortest rank. `check` compares the ranks' gradient norms at every step.
+    """
+
+    needs = "model"
+    reported_metrics = ()
+
+    def __init__(
+        self,
+        uneven: str = "fill",
+        *,
+        find_unused_parameters: bool = False,
+        broadcast_buffers: bool = True,
+        bucket_cap_mb: float = 25,
+        check: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(uneven=uneven, broadcast_buffers=broadcast_buffers, check=check, timeout=timeout, name=name)
+        check_positive("bucket_cap_mb", bucket_cap_mb)
+        self.find_unused_parameters = find_unused_parameters
+        self.bucket_cap_mb = bucket_cap_mb
+        self._state: State | None = None
+        self._parameters: list[nn.Parameter] = []
+        #: Which parameters DDP was built for, or None where DDP is not used.
+        self._trained: list[bool] | None = None
+        self._ddp: DistributedDataParallel | None = None
+
+    def on_attach(self, attachment: Attachment) -> None:
+        super().on_attach(attachment)
+        attachment.wrap_passes(self._through_ddp, Phase.DISTRIBUTE)
+
+    @on(Events.STARTED, phase=Phase.DISTRIBUTE)
+    def distribute(self, engine: Engine) -> None:
+        run = run_of(engine)
+        state = run.state
+        if state.layout.replicas == 1:
+            return
+        if self._state is not state:
+            start_equal(run)
+        self._state, self._ddp = state, None
+        self._parameters = list(named_parameters(state.model, state.loss_fn).values())
+        # DDP must be the one to call the model, and cannot hold tensor-parallel weights.
+        self._trained = [] if run.step is not None and state.layout.tensor_size == 1 else None
+
+    @on(Events.STEP_STARTED, phase=Phase.FINISH)
+    def follow_frozen_parts(self, engine: Engine) -> None:
+        """DDP syncs what was trainable when it was built, so it is built again when that changes."""
+        if self._trained is None:
+            return
+        trained = [parameter.requires_grad for parameter in self._parameters]
+        if trained == self._trained:
+            return
+        self._trained, self._ddp = trained, None
+        holder = _Holder(run_of(engine).state.model, [p for p in self._parameters if p.requires_grad])
+        self._ddp = DistributedDataParallel(
+            holder,
+            init_sync=False,
+            bucket_cap_mb=self.bucket_cap_mb,
+            find_unused_parameters=self.find_unused_parameters,
+            gradient_as_bucket_view=True,
+        )
+        if not self.find_unused_parameters and not holder.sparse:
+            # DDP lays its buckets out anew after its first pass, which changes the order of the sums.
+            # With an empty pass first, a resumed run adds in the same order as an uninterrupted one.
+            self._ddp(lambda: sum(parameter.sum() * 0 for parameter in holder.trained).real).backward()
+            holder.zero_grad()
+
+    def _through_ddp(self, forward: Callable[[], Tensor], last: bool) -> Tensor:
+        if self._ddp is None or self._state is None:
+            return forward()
+        if not last:
+            self._state.batch_contexts.enter_context(self._ddp.no_sync())
+        result: Tensor = self._ddp(forward)
+        return result
+
+    @on(Events.BACKWARD_COMPLETED, phase=Phase.SYNC)
+    @same_on_all_ranks
+    def check_all_reduced(self, engine: Engine) -> None:
+        if self._ddp is None:
+            return
+        try:
+            self._ddp._check_reducer_finalized()
+        except RuntimeError as error:
+            raise RuntimeError(
+                "Some trainable parameters got no gradient, so the ranks could not be synchronised. "
+                "Freeze them, or use GradientSync(find_unused_parameters=True)."
+            ) from error
+
+    @on(Events.GRADIENTS_READY, phase=Phase.SYNC)
+    @same_on_all_ranks
+    def average(self, engine: Engine) -> None:
+        state = run_of(engine).state
+        if self._ddp is not None or state.layout.replicas == 1 or not state.window.count:
+            return
+        groups = [group for optimizer in state.window.optimizers for group in optimizer.param_groups]
+        average_gradients(state, (parameter for group in groups for parameter in group["params"]))
+
+
+class _Holder(nn.Module):
+    """Shows DDP the parameters, and lets it wrap the user's own forward function and loss."""
+
+    def __init__(self, model: nn.Module, trained: list[nn.Parameter]) -> None:
+        super().__init__()
+        # DDP expects a sparse gradient only where it sees the embedding itself.
+        embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+        self.sparse = nn.ModuleList(m for m in embeddings if m.sparse and m.weight.requires_grad)
+        self.trained = nn.ParameterList(trained)
+
+    def forward(self, objective: Callable[[], Tensor]) -> Tensor:
+        return objective()

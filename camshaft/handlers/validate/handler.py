@@ -1,0 +1,145 @@
+"""Measuring the model on held-out data."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ignite.engine import Engine as IgniteEngine
+
+from camshaft import Engine, Events, Every, Handler, Phase, TrainStep, on
+from camshaft.kit import (
+    Attachment,
+    Run,
+    Scores,
+    check_loss_function,
+    check_validation_data,
+    check_when,
+    run_of,
+    scored_batches,
+    validating,
+)
+
+from .tally import Tally, check_metrics
+
+
+@dataclass(frozen=True)
+class ValidationSet:
+    """One of `Validate`'s sets, where it has its own loss, forward function or further metrics."""
+
+    data: Iterable[Any]
+    loss_fn: Callable[[Any, Any], Any] | None = None
+    forward: Callable[[Any, Any], tuple[Any, Any]] | None = None
+    metrics: Mapping[str, Any] | None = None
+
+
+class Validate(Handler):
+    """Report `valid/loss` and `valid/<metric>` as means over all targets of all ranks.
+
+    `data` may be a dict of named sets: each reports `valid/<set>/<metric>`, and `valid/<metric>`
+    is the mean over the sets that have it. A metric is an ignite metric, a torchmetrics one, or a
+    function `(prediction, target) -> mean`. Modes and random states are left as they were found.
+    """
+
+    needs = "model"
+    reported_metrics = ()
+
+    def __init__(
+        self,
+        data: Iterable[Any] | ValidationSet | Mapping[str, Iterable[Any] | ValidationSet],
+        when: Every = Every(epochs=1),
+        metrics: Mapping[str, Any] | None = None,
+        at_start: bool = False,
+        *,
+        prefix: str = "valid",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name or (None if prefix == "valid" else f"Validate({prefix})"))
+        check_when(when)
+        check_metrics(metrics)
+        named = data if isinstance(data, Mapping) else {"": data}
+        if not named:
+            raise ValueError("Validate needs at least one set of data.")
+        self._sets = {key: _checked(each) for key, each in named.items()}
+        self.when = when
+        self.metrics = dict(metrics or {})
+        self.at_start = at_start
+        self.prefix = prefix
+        self._offer = Scores((), when)
+
+    def run(self, engine: IgniteEngine) -> dict[str, Any]:
+        """Evaluate now, on all ranks, and return the metrics. No handler acts on them."""
+        run = run_of(engine)
+        self._check_needs(run)
+        run.set_up()
+        return self._validate(run)
+
+    def on_attach(self, attachment: Attachment) -> None:
+        run = attachment.run
+        attachment.claim(f"report {self.prefix}/... (or give one another prefix=)")
+        names, open_ended = set(), type(run.step) is not TrainStep
+        for key, each in self._sets.items():
+            loss_fn = each.loss_fn or run.state.loss_fn
+            own = [*(["loss"] if loss_fn else []), *self.metrics, *(each.metrics or {})]
+            if not own:
+                raise ValueError("Validate has nothing to measure. Give adopt() a loss_fn, or Validate some metrics.")
+            names |= {_path(self.prefix, part, name) for name in own for part in ("", key)}
+            open_ended |= own != ["loss"] or not type(loss_fn).__module__.startswith("torch.")
+        self._offer = Scores(sorted(names), self.when, f"{self.prefix}/", complete=not open_ended)
+
+    def offered_scores(self) -> Scores:
+        """The metrics that it reports, and when."""
+        return self._offer
+
+    @on(Events.STARTED, phase=Phase.VALIDATE)
+    def validate_at_start(self, engine: Engine) -> None:
+        for key, each in self._sets.items():
+            check_validation_data(each.data, run_of(engine), name=key)
+        if self.at_start and not run_of(engine).state.resumed:
+            self._validate_and_report(run_of(engine))
+
+    @on(Events.ITERATION_COMPLETED, phase=Phase.VALIDATE)
+    def validate_if_due(self, engine: Engine) -> None:
+        if self.when.due(run_of(engine).state):
+            self._validate_and_report(run_of(engine))
+
+    def _validate_and_report(self, run: Run) -> None:
+        metrics, before = run.state.metrics, dict(run.state.metrics)
+        self._validate(run)
+        offers = [
+            each.offered_scores() for each in run.handlers if each is not self and hasattr(each, "offered_scores")
+        ]
+        others = {name for offer in offers for name in offer.names}
+        prefixes = tuple(offer.prefix for offer in offers if offer.prefix)
+        own = {name for name in run.validated - others if not name.startswith(prefixes)} | set(self._offer.names)
+        # What a listener of VALIDATION_COMPLETED adds is a result too, even where it sets the same value again.
+        run.report_validation({k: v for k, v in metrics.items() if before.get(k, before) is not v or k in own})
+
+    def _validate(self, run: Run) -> dict[str, Any]:
+        with validating(run) as results:
+            by_set = {key: self._measure(run, key, each) for key, each in self._sets.items()}
+            for key, own in by_set.items():
+                results |= {_path(self.prefix, key, name): value for name, value in own.items()}
+            for name in dict.fromkeys(name for own in by_set.values() for name in own):
+                values = [own[name] for own in by_set.values() if isinstance(own.get(name), float)]
+                if values:
+                    results[_path(self.prefix, name)] = sum(values) / len(values)
+        return results
+
+    def _measure(self, run: Run, key: str, each: ValidationSet) -> dict[str, Any]:
+        tally = Tally({**self.metrics, **(each.metrics or {})}, run.state.device)
+        for label, scored in scored_batches(run, each.data, each.forward, each.loss_fn, name=key):
+            tally.add(label, scored)
+        return tally.results(run.state)
+
+
+def _checked(data: Any) -> ValidationSet:
+    each = data if isinstance(data, ValidationSet) else ValidationSet(data)
+    check_validation_data(each.data)
+    check_metrics(each.metrics)
+    if each.loss_fn is not None:
+        check_loss_function(each.loss_fn)
+    return each
+
+
+def _path(*parts: str) -> str:
+    return "/".join(part for part in parts if part)

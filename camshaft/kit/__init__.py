@@ -1,0 +1,84 @@
+"""What authors of handlers and steps need beyond `Handler`, `Step`, `Events` and `State`.
+
+The built-in handlers reach the engine through these names alone.
+"""
+
+from camshaft.common.models import is_distributed, named_parameters, unwrapped
+from camshaft.common.notices import notify, printable, warn
+from camshaft.common.numbers import plain_numbers
+from camshaft.common.optimizers import set_rate
+from camshaft.common.options import check_choice, check_integer, check_positive, suggest
+from camshaft.common.versions import versions
+from camshaft.compat.listeners import Listener
+from camshaft.core.needs import Claim
+from camshaft.core.passes import Passes, Scored
+from camshaft.data.batches import batch_size, fingerprint, map_leaves, map_tensors, move, tensors_in
+from camshaft.data.randomness import capture as random_state
+from camshaft.data.randomness import derive_seed, seed_all
+from camshaft.data.randomness import preserved as preserved_randomness
+from camshaft.distributed.collectives import average as average_over_ranks
+from camshaft.distributed.collectives import copy_from_first_rank, gather_json
+from camshaft.distributed.devices import has_bf16, resolve_device
+from camshaft.distributed.launch import launch
+from camshaft.distributed.shards import local as local_part
+from camshaft.distributed.shards import shard_like
+from camshaft.kit.attachment import Attachment, rate_claims
+from camshaft.kit.evaluation import check_validation_data, scored_batches, validating
+from camshaft.kit.every import check_when
+from camshaft.kit.handler import same_on_all_ranks
+from camshaft.kit.run import Progress, Run, run_of
+from camshaft.kit.score import Score, Scores
+from camshaft.losses.loss import check_loss_function
+from camshaft.losses.means import Means
+
+__all__ = [
+    "Attachment",
+    "Claim",
+    "Listener",
+    "Means",
+    "Passes",
+    "Progress",
+    "Run",
+    "Score",
+    "Scored",
+    "Scores",
+    "average_over_ranks",
+    "batch_size",
+    "check_choice",
+    "check_integer",
+    "check_loss_function",
+    "check_positive",
+    "check_validation_data",
+    "check_when",
+    "copy_from_first_rank",
+    "derive_seed",
+    "fingerprint",
+    "gather_json",
+    "has_bf16",
+    "is_distributed",
+    "launch",
+    "local_part",
+    "map_leaves",
+    "map_tensors",
+    "move",
+    "named_parameters",
+    "notify",
+    "plain_numbers",
+    "preserved_randomness",
+    "printable",
+    "random_state",
+    "rate_claims",
+    "resolve_device",
+    "run_of",
+    "same_on_all_ranks",
+    "scored_batches",
+    "seed_all",
+    "set_rate",
+    "shard_like",
+    "suggest",
+    "tensors_in",
+    "unwrapped",
+    "validating",
+    "versions",
+    "warn",
+]

@@ -1,0 +1,92 @@
+"""Going through held-out data without disturbing the training."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from camshaft.common.models import is_distributed
+from camshaft.compat.adopt import prepare
+from camshaft.core.events import Events
+from camshaft.core.passes import Forward, Passes, Scored
+from camshaft.data import inspection, randomness
+from camshaft.data.feed import whole_pass
+from camshaft.distributed.collectives import gather_json
+from camshaft.kit.run import Run
+from camshaft.losses.loss import LossFunction
+
+
+@contextmanager
+def validating(run: Run) -> Iterator[dict[str, Any]]:
+    """Run a block as a validation: in eval mode, with no gradients, and between the validation's events.
+
+    It yields a dict for the block's results, which are put in `state.metrics` before
+    VALIDATION_COMPLETED fires. Modes and random states are left as they were found.
+    """
+    fire, results = prepare(run.engine).fire, dict[str, Any]()
+    with _leaving_no_trace(run), torch.no_grad(), run.state.validation_contexts:
+        for module in run.modules:
+            module.eval()
+        fire(Events.VALIDATION_STARTED)
+        yield results
+    run.state.metrics.update(results)
+    run.validated.update(results)
+    with _leaving_no_trace(run):
+        fire(Events.VALIDATION_COMPLETED)
+
+
+def scored_batches(
+    run: Run, data: Any, forward: Forward | None = None, loss_fn: LossFunction | None = None, *, name: str = ""
+) -> Iterator[tuple[str, Scored]]:
+    """Within `validating`: yield what the step's `evaluate_batch` makes of each of this rank's batches.
+
+    All ranks must call it. They go in step, and each sample is scored once. `forward` and `loss_fn`
+    replace the step's own, and `name` is what an error calls the data.
+    """
+    controller, state, batches = prepare(run.engine), run.state, 0
+    passes = Passes(controller, training=False)
+    may_idle = not is_distributed(state.model)  # a sharded model needs every rank in every forward pass
+    with ExitStack() as stack:
+        stack.enter_context(inspection.without_padding(data))
+        for generator in inspection.own_generators(data):
+            stack.callback(randomness.set_state, generator, randomness.state_of(generator))
+        for batch, filler in whole_pass(data, state.layout, may_idle=may_idle):
+            state.batch, state.filler = batch, filler
+            controller.fire(Events.VALIDATION_BATCH_READ)
+            batches += not state.filler
+            for result in controller.step.evaluate_batch(passes, state.batch, forward, loss_fn):
+                if not state.filler:
+                    yield result
+    if not any(gather_json(state.layout, batches)):
+        raise _empty(name)
+
+
+def check_validation_data(data: Any, run: Run | None = None, *, name: str = "") -> None:
+    """Refuse data that cannot be validated on again and again. On STARTED, pass the run for further checks."""
+    if inspection.is_one_shot(data) or not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
+        raise ValueError("Validation data is read many times. Pass a list or a DataLoader, not a one-shot iterator.")
+    if run is not None and run.state.layout.world_size == 1 and inspection.length_of(data) == 0:
+        raise _empty(name)
+    if run is not None and data is run.state.dataloader and inspection.has_one_iterator(data):
+        raise ValueError("This loader can be in one pass at a time, and is the training's. Make a second one.")
+
+
+def _empty(name: str) -> ValueError:
+    return ValueError(f"The validation data{f' {name!r}' if name else ''} is empty. Check its source, and drop_last.")
+
+
+@contextmanager
+def _leaving_no_trace(run: Run) -> Iterator[None]:
+    state = run.state
+    modes = [(module, module.training) for root in run.modules for module in root.modules()]
+    values = {name: getattr(state, name) for name in ("batch", "filler", "prediction", "target", "loss")}
+    try:
+        with randomness.preserved(state.device):
+            yield
+    finally:
+        for name, value in values.items():
+            setattr(state, name, value)
+        for module, training in modes:  # parents first, and through train(), which modules may override
+            if module.training != training:
+                module.train(training)

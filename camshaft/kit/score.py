@@ -1,0 +1,93 @@
+"""What validators offer, and how a handler acts on one of their metrics."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from camshaft.common.options import check_choice, suggest
+from camshaft.kit.every import Every
+from camshaft.kit.run import Run
+
+
+class Scores(NamedTuple):
+    """What a validator's `offered_scores()` returns."""
+
+    #: The metrics that it passes to `Run.report_validation`, such as "valid/loss", and its schedule.
+    names: Sequence[str]
+    when: Every
+    #: What its names begin with, such as "valid/", if it may also report some that it cannot list.
+    prefix: str | None = None
+    #: With a prefix: whether only a listener, and not the validator itself, could add such a name.
+    complete: bool = False
+
+
+class Score:
+    """A metric that a handler reads after each validation, such as "valid/loss". `mode` is "min" or "max"."""
+
+    def __init__(self, metric: str, mode: str = "min") -> None:
+        if not isinstance(metric, str):
+            raise TypeError(f"A metric is given by its name, such as 'valid/loss', not by {metric!r}.")
+        check_choice("mode", mode, ("min", "max"))
+        self.metric, self.mode = metric, mode
+
+    def check(self, run: Run, reader: str) -> None:
+        """Refuse, before the first step, a name that surely nothing will report. `reader` names the handler."""
+        offers = _offers(run)
+        if not offers:
+            raise ValueError(
+                f"{reader} reads {self.metric!r} after each validation, but there is none. Attach Validate, "
+                "or give your own validator an offered_scores() method."
+            )
+        names = [name for offer in offers for name in offer.names]
+        listening = [listener.handler for listener in run.listeners()]
+        declared = [vars(type(handler)).get("reported_metrics") for handler in listening]
+        beginnings = ("train/", *(offer.prefix for offer in offers if offer.prefix and not offer.complete))
+        possible = self.metric.startswith(beginnings) or any(own is None or self.metric in own for own in declared)
+        if self.metric not in names and not possible:
+            raise self._unknown(reader, names)
+
+    def schedules(self, run: Run) -> list[Every]:
+        """Return the schedules on which the metric is read."""
+        return [offer.when for offer in _sources(run, self.metric) or _offers(run)]
+
+    def read(self, run: Run, reader: str) -> float | None:
+        """Return the value if a validation measured it in this iteration, and otherwise None."""
+        state = run.state
+        if not state.validation:
+            return None
+        own = _sources(run, self.metric)
+        if own and not any(offer in _sources(run, name) for offer in own for name in state.validation):
+            return None
+        value: Any = (state.validation if own else state.metrics).get(self.metric)
+        if value is None:
+            if state.iteration or own:  # before the first step there are no training metrics
+                run.stop_and_raise(self._unknown(reader, list(state.metrics)))
+            return None
+        try:
+            return float(value)
+        except (TypeError, ValueError, RuntimeError):
+            run.stop_and_raise(ValueError(f"{reader} needs {self.metric!r} to be a single number."))
+            return None
+
+    def improves(self, value: float, best: float | None, margin: float = 0.0) -> bool:
+        """Return whether `value` beats `best` by more than `margin`. NaN never does."""
+        if math.isnan(value):
+            return False
+        return best is None or (value < best - margin if self.mode == "min" else value > best + margin)
+
+    def _unknown(self, reader: str, names: list[str]) -> ValueError:
+        return ValueError(
+            f"{reader} reads {self.metric!r}, which nothing reports. "
+            f"There are: {', '.join(sorted(names))}.{suggest(self.metric, names)}"
+        )
+
+
+def _offers(run: Run) -> list[Scores]:
+    return [handler.offered_scores() for handler in run.handlers if hasattr(handler, "offered_scores")]
+
+
+def _sources(run: Run, metric: str) -> list[Scores]:
+    """The validator that lists the metric, or else those under whose prefix it stands."""
+    offers = _offers(run)
+    listing = [offer for offer in offers if metric in offer.names]
+    return listing or [offer for offer in offers if offer.prefix and metric.startswith(offer.prefix)]

@@ -1,0 +1,1 @@
+"""Means, and the counts of targets that they are over."""

@@ -1,0 +1,93 @@
+"""A mean, and how many targets it is over."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from camshaft.common.notices import warn
+from camshaft.losses.means import Number
+
+LossFunction = Callable[[Any, Any], "Tensor | Loss"]
+
+IGNORED = -100
+_NODES_SEARCHED = 16
+_SUM = 2  # torch's number for reduction="sum"
+RETURN_A_COUNT = "return camshaft.Loss(mean, count=the number of targets that it is over)"
+
+
+class Loss:
+    """What a loss function returns when the count is not the obvious one, or it has terms to report.
+
+    `value` is a mean over `count` targets. Each term is reported as `train/<term>`.
+
+    >>> errors, mask = torch.tensor([1.0, 3.0, 9.0]), torch.tensor([True, True, False])
+    >>> Loss(errors[mask].mean(), count=mask.sum(), worst=errors[mask].max()).value
+    tensor(2.)
+    """
+
+    __slots__ = ("count", "terms", "value")
+
+    def __init__(self, value: Tensor, count: Number | None = None, **terms: Number) -> None:
+        self.value = value
+        self.count = count
+        self.terms = terms
+
+
+def check_loss_function(loss_fn: Any) -> None:
+    if isinstance(loss_fn, type) or not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function or an instance, such as nn.MSELoss(), not {loss_fn!r}.")
+    options = loss_fn.keywords if isinstance(loss_fn, partial) else getattr(loss_fn, "__dict__", {})
+    if options.get("reduction") in ("sum", "none"):
+        raise _not_a_mean(options["reduction"])
+
+
+def _not_a_mean(reduction: str) -> ValueError:
+    return ValueError(
+        f"The loss has reduction={reduction!r}, but batches are weighted as means. "
+        f"Use reduction='mean', or {RETURN_A_COUNT}."
+    )
+
+
+def check_first_result(loss_fn: Any, result: Any) -> None:
+    """A lambda or a wrapper hides its options, but the autograd graph remembers them."""
+    if isinstance(result, Loss) and result.count is not None:
+        return
+    last = getattr(result.value if isinstance(result, Loss) else result, "grad_fn", None)
+    if getattr(last, "_saved_reduction", None) == _SUM:
+        raise _not_a_mean("sum")
+    if isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) or hasattr(type(loss_fn), "count_targets"):
+        return
+    nodes = [last]
+    for node in itertools.islice(nodes, _NODES_SEARCHED):  # the list grows: breadth first
+        nodes += [parent for parent, _ in getattr(node, "next_functions", ()) if parent is not None]
+        if hasattr(node, "_saved_ignore_index") and _counts_otherwise(node):
+            warn(
+                "The loss function has an ignore_index or class weights that camshaft cannot see, so batches "
+                f"would get the wrong weights. Pass an nn.CrossEntropyLoss itself, or {RETURN_A_COUNT}."
+            )
+            return
+
+
+def _counts_otherwise(node: Any) -> bool:
+    return node._saved_ignore_index % 2**64 != IGNORED % 2**64 or getattr(node, "_saved_weight", None) is not None
+
+
+def scalar(value: Any, what: str) -> Tensor:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value if value.ndim == 0 else value.reshape(())
+    found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    raise ValueError(f"{what} must be a scalar tensor, but it is {found}. Return a mean, or a camshaft.Loss.")
+
+
+def on_host(count: Number) -> Number:
+    """A Python number, unless that would mean waiting for a device."""
+    if isinstance(count, Tensor):
+        if not count.is_cpu:
+            return count.detach().reshape(())
+        count = float(count.detach().double().numpy().item())
+    if not 0 <= count < float("inf"):
+        raise ValueError(f"A loss's count must be a number of at least 0, not {count!r}.")
+    return count

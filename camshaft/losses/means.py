@@ -1,0 +1,84 @@
+"""Count-weighted means that stay on the device until they are read."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from camshaft.distributed.collectives import gather_json
+from camshaft.distributed.layout import Layout
+
+Number = Tensor | float
+#: By name: the sum of value times count, and the sum of counts.
+Totals = dict[str, list[float]]
+
+_LONGEST_LIST = 256
+
+
+class Means:
+    """Count-weighted means by name. Adding costs no tensor operation, and sums are taken in float64.
+
+    `Means(means.totals())` is a copy, so `totals()` is what to save.
+    """
+
+    def __init__(self, totals: Totals | None = None) -> None:
+        # A name, a value, what to multiply it by, and the count that it stands for.
+        self._entries: list[tuple[str, Number, Number, Number]] = [
+            (name, total, 1, count) for name, (total, count) in (totals or {}).items()
+        ]
+
+    def add(self, values: Mapping[str, Number], count: Number) -> None:
+        """Add values that are each a mean over `count` targets."""
+        if isinstance(count, Tensor) or count:
+            self._entries += [(name, value, count, count) for name, value in values.items()]
+            self._bound()
+
+    def merge(self, other: Self, prefix: str = "") -> None:
+        """Add all that `other` holds, with `prefix` before each name."""
+        self._entries += [(prefix + name, *rest) for name, *rest in other._entries] if prefix else other._entries  # type: ignore[misc]
+        self._bound()
+
+    def _bound(self) -> None:
+        if len(self._entries) > _LONGEST_LIST:
+            self._entries = [(name, total, 1, count) for name, (total, count) in self._sums().items()]
+
+    def _sums(self) -> dict[str, tuple[Number, Number]]:
+        sums: dict[str, tuple[Number, Number]] = {}
+        for name, value, weight, count in self._entries:
+            total, counted = sums.get(name, (0.0, 0.0))
+            sums[name] = total + _wide(value) * weight, counted + _wide(count)
+        return sums
+
+    def _if_single(self) -> dict[str, Number] | None:
+        """The values themselves, if no name has been added twice."""
+        means = {name: value for name, value, weight, count in self._entries if weight is count}
+        return means if len(means) == len(self._entries) else None
+
+    def on_device(self) -> dict[str, Number]:
+        """This rank's means, without waiting for the device."""
+        return self._if_single() or {name: total / count for name, (total, count) in self._sums().items()}
+
+    def over_ranks(self, layout: Layout) -> dict[str, float]:
+        """Read the means. Collective. A name with no targets anywhere is left out."""
+        if layout.world_size == 1 and (single := self._if_single()):
+            return {name: float(value) for name, value in single.items()}
+        totals, *others = gather_json(layout, self.totals())
+        for name, (total, count) in (pair for other in others for pair in other.items()):
+            before = totals.get(name, (0.0, 0.0))
+            totals[name] = [before[0] + total, before[1] + count]
+        return {name: total / count for name, (total, count) in totals.items() if count}
+
+    def totals(self) -> Totals:
+        totals: Totals = {}
+        for name, value, weight, count in self._entries:
+            pair = totals.setdefault(name, [0.0, 0.0])
+            pair[0] += float(value) * float(weight)
+            pair[1] += float(count)
+        return totals
+
+
+def _wide(value: Number) -> Number:
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(torch.float32 if value.is_mps else torch.float64)

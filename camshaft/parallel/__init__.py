@@ -1,1 +1,0 @@
-"""What the handlers for many ranks share."""
