@@ -1,6 +1,12 @@
 """Small models and data, and plain-torch references to compare with."""
 
+import ast
+import importlib
 import random
+import re
+import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +17,7 @@ from camshaft import Engine, Events, TrainStep
 from camshaft.sinks import Sink
 
 CLASSES = 5
+ROOT = Path(__file__).parents[1]
 
 
 def token_model(dtype=torch.float64, dropout=0.0, seed=0):
@@ -151,3 +158,47 @@ def script_scores(engine, scores, name="valid/loss"):
     engine.add_event_handler(
         Events.VALIDATION_COMPLETED, lambda: engine.state.metrics.update({name: scores(engine.state.step)})
     )
+
+
+def copy_of_the_handlers(folder):
+    """The files of `camshaft.handlers`, unchanged, as the package `my_handlers`."""
+    if "my_handlers" not in sys.modules:
+        shutil.copytree(ROOT / "camshaft/handlers", Path(folder, "my_handlers"))
+        sys.path.append(str(Path(folder).absolute()))
+    package = importlib.import_module("my_handlers")
+    ancestors = {cls.__module__ for name in package.__all__ for cls in getattr(package, name).__mro__}
+    assert not any(module.startswith("camshaft.handlers") for module in ancestors)
+    return package
+
+
+def renamed(handlers, seed):
+    """Random names, which depend on the seed and the old name alone, so that a resume finds its state."""
+    for handler in handlers:
+        handler.name = f"{random.Random(f'{seed} {handler.name}').getrandbits(40):010x}"
+    return handlers
+
+
+def from_the_docs(name):
+    """A class that the page on extending defines, without the lines that use it."""
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/extending.md").read_text(), re.DOTALL | re.MULTILINE)
+    tree, names = ast.parse(next(block for block in blocks if f"class {name}(" in block)), {}
+    tree.body = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef)]
+    exec(compile(tree, "extending.md", "exec"), names)
+    return names[name]
+
+
+def plain_sam(model, batches, *, radius=0.05, clip=None):
+    """Returns the model, and the loss of each step before the climb."""
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for inputs, targets in batches:
+        losses.append(token_loss(model(inputs), targets))
+        slope = torch.cat([part.flatten() for part in torch.autograd.grad(losses[-1], list(model.parameters()))])
+        start = nn.utils.parameters_to_vector(model.parameters()).detach()
+        nn.utils.vector_to_parameters(start + radius * slope / slope.norm(), model.parameters())
+        optimizer.zero_grad()
+        token_loss(model(inputs), targets).backward()
+        nn.utils.vector_to_parameters(start, model.parameters())
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+    return model, [loss.item() for loss in losses]

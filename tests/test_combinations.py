@@ -4,6 +4,7 @@ import contextlib
 import math
 import tempfile
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,14 +12,15 @@ from ignite.engine import Engine as StockEngine
 from torch import nn
 from torch.utils.data import DataLoader
 
-from camshaft import Engine, Events, Every, Loader, adopt
-from camshaft import handlers as h
+from camshaft import Engine, Events, Every, Loader, adopt, handlers
 from tests.support import (
     Augmented,
     Recorder,
     Stream,
     assert_same,
     batched,
+    copy_of_the_handlers,
+    renamed,
     token_engine,
     token_loss,
     token_model,
@@ -74,7 +76,7 @@ class Crash(Exception):
     pass
 
 
-def train(recipe, shuffle, interruptions, *, noisy):
+def train(recipe, shuffle, interruptions, *, noisy, h=handlers, names=None):
     """Runs to the end through the interruptions, building everything anew after each."""
     reports, (validating, saving, reporting) = {}, recipe["schedules"]
     with tempfile.TemporaryDirectory() as folder:
@@ -94,22 +96,22 @@ def train(recipe, shuffle, interruptions, *, noisy):
                 "sync": h.GradientSync(),
                 "graceful": h.GracefulStop(),
             }
-            handlers = [handler for name, handler in available.items() if name in chosen]
-            handlers += [
+            attached = [handler for name, handler in available.items() if name in chosen]
+            attached += [
                 h.Accumulate(recipe["window"]),
                 h.Seed(1),
                 h.Checkpoint(folder, saving, 1),
                 h.EventBus(sink, when=reporting),
             ]
             if noisy:
-                handlers.append(h.MixedPrecision("fp16", 2**16, growth_interval=2))
-                handlers += [h.EarlyStopping("valid/loss", 2)] * ({"validate", "early_stopping"} <= chosen)
+                attached.append(h.MixedPrecision("fp16", 2**16, growth_interval=2))
+                attached += [h.EarlyStopping("valid/loss", 2)] * ({"validate", "early_stopping"} <= chosen)
             if recipe["rate"] == "cosine":
-                handlers.append(h.WarmupCosine(1, 50 if recipe["data"] == "stream" else None, 0.01))
+                attached.append(h.WarmupCosine(1, 50 if recipe["data"] == "stream" else None, 0.01))
             elif recipe["rate"] != "constant":
-                handlers.append(h.Schedule(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8), per=recipe["rate"]))
-            shuffle(handlers)
-            engine.attach(*handlers)
+                attached.append(h.Schedule(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8), per=recipe["rate"]))
+            shuffle(attached)
+            engine.attach(*(attached if names is None else renamed(attached, names)))
             if how is not None:
                 engine.add_event_handler(
                     event(once=at), crash if how == "crash" else lambda engine, how=how: getattr(engine, how)()
@@ -143,14 +145,20 @@ def plain(recipe):
     return model
 
 
-@given(recipes, st.randoms(use_true_random=False), interruptions)
-def test_any_split_order_and_interruption_equals_plain_torch(recipe, random, interruptions):
-    assert_same(train(recipe, random.shuffle, interruptions, noisy=False)[0], plain(recipe), 1e-12)
+@pytest.fixture(scope="module", params=["built_in", "copied"])
+def package(request, tmp_path_factory):
+    """A copy under another name is to the engine what a user's own handlers are."""
+    return handlers if request.param == "built_in" else copy_of_the_handlers(tmp_path_factory.mktemp("copy"))
 
 
 @given(recipes, st.randoms(use_true_random=False), interruptions)
-def test_with_noise_and_fp16_order_and_interruption_change_no_bit(recipe, random, interruptions):
-    expected, reports = train(recipe, lambda handlers: None, [], noisy=True)
-    model, found = train(recipe, random.shuffle, interruptions, noisy=True)
+def test_any_split_order_and_interruption_equals_plain_torch(package, recipe, random, interruptions):
+    assert_same(train(recipe, random.shuffle, interruptions, noisy=False, h=package)[0], plain(recipe), 1e-12)
+
+
+@given(recipes, st.randoms(use_true_random=False), interruptions, st.integers(0, 999))
+def test_with_noise_and_fp16_order_names_and_interruption_change_no_bit(package, recipe, random, interruptions, names):
+    expected, reports = train(recipe, lambda attached: None, [], noisy=True)
+    model, found = train(recipe, random.shuffle, interruptions, noisy=True, h=package, names=names)
     assert_same(model, expected)
     assert found == reports

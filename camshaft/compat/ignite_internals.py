@@ -27,6 +27,11 @@ def known_events(engine: Engine) -> list[Any]:
     return engine._allowed_events
 
 
+def overridden_firing(engine: Engine) -> Callable[..., None] | None:
+    """The method with which a subclass watches ignite's events, if it has one."""
+    return None if type(engine)._fire_event is Engine._fire_event else engine._fire_event
+
+
 def keep_removable(wrapper: Callable[..., Any], function: Callable[..., Any]) -> None:
     """Let `remove_event_handler(function)` find the wrapper that stands in for it."""
     wrapper.__dict__.setdefault("_parent", weakref.ref(function))
@@ -165,7 +170,14 @@ def _the_loop_calls(name: str) -> bool:
     return False
 
 
-_CALLED = ("_internal_run", "_is_done", "_setup_dataloader_iter", "_handle_exception", "_maybe_terminate_or_interrupt")
+_CALLED = (
+    "_fire_event",
+    "_internal_run",
+    "_is_done",
+    "_setup_dataloader_iter",
+    "_handle_exception",
+    "_maybe_terminate_or_interrupt",
+)
 _PROBES: dict[str, Callable[[], bool]] = {
     "_process_function": lambda: _quiet_engine()._process_function is _step,
     "_allowed_events": lambda: Events.STARTED in _quiet_engine()._allowed_events,

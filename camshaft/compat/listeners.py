@@ -61,6 +61,7 @@ class Listeners:
     def __init__(self, engine: Engine) -> None:
         internals.check_ignite()
         self._engine, self._entries = engine, internals.entries_by_event(engine)
+        self._overridden = internals.overridden_firing(engine)
         # ignite gives every state in the process these counters, so their names must be no user's.
         counters = {event: name if name == "iteration" else COUNTER_PREFIX + name for event, name in COUNTERS.items()}
         engine.register_events(*StepEvents, event_to_attr=counters)
@@ -102,21 +103,29 @@ class Listeners:
 
     def fire(self, event: Any, *event_args: Any, **event_kwargs: Any) -> None:
         """What `fire_event` does, without its scan of all events and its debug message."""
-        self._engine.last_event_name = event
+        engine = self._engine
+        if self._overridden is not None and type(event) is not StepEvents:
+            self._overridden(event, *event_args, **event_kwargs)
+            return
+        outer, engine.last_event_name = engine.last_event_name, event
         for entry in self._entries[event]:
             function, args, kwargs = entry
             if len(args) == 1 and type(args[0]) is weakref.ref and not (kwargs or event_args or event_kwargs):
                 function(args[0]())
             else:
                 _call(entry, *event_args, **event_kwargs)
+        if type(event) is StepEvents:  # ours fire within ignite's, whose later listeners may read this
+            engine.last_event_name = outer
 
     def calls(self, event: Any, phases: range | None = None) -> Iterator[tuple[Listener, Callable[[], None]]]:
         """Yield the listeners of some phases, each with a function that calls it."""
+        outer = self._engine.last_event_name
         for entry in list(self._entries[event]):
             listener = _mark_of(event, entry[0]).listener
             if phases is None or listener.phase.position in phases:
                 self._engine.last_event_name = event
                 yield listener, functools.partial(_call, entry)
+        self._engine.last_event_name = outer
 
     def of(self, event: Any) -> list[Listener]:
         """The event's listeners in order, without the run's own bookkeeping."""

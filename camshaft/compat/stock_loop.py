@@ -46,6 +46,7 @@ class StockLoop:
         for event, phase, method in (
             (Events.STARTED, Phase.FINISH, self._stop_if_asked),
             (Events.EPOCH_STARTED, Phase.PLACE, self._show_hidden_flag),
+            (Events.EPOCH_STARTED, Phase.REPORT, self._follow_new_data),
             (Events.EPOCH_STARTED, Phase.FINISH, self._start_reading),
             (Events.ITERATION_STARTED, Phase.PLACE, self._count_ignites_batch),
             (Events.ITERATION_COMPLETED, Phase.FINISH, self._steer),
@@ -78,6 +79,7 @@ class StockLoop:
         steered = restarted or self._hooks.iterator is not None or (not afresh and self._ignites_feed is not None)
         self._fed = bool(readers or (state.optimizers and not steered))
         self._data, self._stop, self._cut, self._hidden = state.dataloader, False, False, False
+        self._controller.keeper.fills_metrics = bool(state.optimizers)  # an evaluator's metrics are its own
         if self._fed:
             data: Iterable[Any] = Nothing(state.epoch_length or 0) if self._data is None else self._data
             # ignite keeps a length that it measured in the same place as one that it was given.
@@ -157,8 +159,8 @@ class StockLoop:
         state, feed = self._state, self._epochs.feed
         if isinstance(feed, IgniteFeed):
             if feed.kept is not None:
-                self._hooks.iterator, self._hooks.batches_done, feed.kept = feed.kept, feed.done, None
-            feed.done = self._hooks.batches_done
+                self._hooks.iterator, feed.kept = feed.kept, None
+            feed.done = self._hooks.batches_done = feed.done or self._hooks.batches_done
             state.total_steps = total_steps(state, feed)  # the program may have changed the epoch's length
         else:
             self._hooks.iterator, self._hooks.batches_done = self._batches(), feed.done
@@ -166,14 +168,19 @@ class StockLoop:
             # Resumed after the epoch's last batch. With no length and no batch, ignite ends the epoch at once.
             state.epoch_length, self._hooks.iterator = None, iter(())
 
+    def _follow_new_data(self, engine: IgniteEngine) -> None:
+        if not self._fed or not self._controller.active:
+            return
+        if self._state.dataloader is not self._data or (self._is_restarted_by_listeners() and not self._readers()):
+            self._refuse_if_needed("a new state.dataloader")
+            self._hooks.iterator = rest_of_the_pass(self._epochs.feed)
+            self._hand_over()
+
     def _batches(self) -> Iterator[Any]:
         while not self._state.last_in_epoch:
-            replaced = self._state.dataloader is not self._data
-            if replaced or (self._is_restarted_by_listeners() and not self._readers()):
-                self._refuse_if_needed("a new state.dataloader")
-                rest = rest_of_the_pass(self._epochs.feed)
-                self._hand_over()
-                yield from rest
+            self._follow_new_data(self._engine)
+            if not self._fed:  # ignite has asked this iterator for a batch already
+                yield from self._hooks.iterator or ()
                 return
             self._gave_batch = True
             yield self._epochs.next_batch()

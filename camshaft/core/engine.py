@@ -59,13 +59,8 @@ class Engine(IgniteEngine):
         return self.state
 
     def _loop(self) -> None:
-        run, state, fire, process = (
-            self._controller,
-            self._controller.state,
-            self._controller.fire,
-            process_function(self),
-        )
-        started = time.time()
+        run, process, started = self._controller, process_function(self), time.time()
+        state, fire = run.state, run.fire
         fire(Events.STARTED)
         while run.goes_on():
             epoch_started = time.time()

@@ -78,6 +78,8 @@ class Epochs:
 
     def _plan(self, engine: IgniteEngine) -> None:
         state, moved = self._state, self.moved_by_user
+        if not self._controller.active:  # the user has fired STARTED by hand
+            return
         if self.source is not None:
             wanted = {key: value for key, value in self._controller.needs.data.items() if key in Feed.OPTIONS}
             self.feed = Feed(self.source[0], state.layout, epoch_length=self.source[1], **wanted)

@@ -99,6 +99,8 @@ class WindowKeeper:
         self.own_count: Number = 0
         self.batch_count: Number = 0
         self.own_samples = 0.0
+        #: Whether the means go into `state.metrics`.
+        self.fills_metrics = True
         self._held: list[tuple[Any, bool]] = []
         self._weighted = self._completed = False
         self._passes_left: int | None = None
@@ -229,7 +231,7 @@ class WindowKeeper:
         window, metrics = self.window, self._state.metrics
         if self.inbox.values:
             self.move_values(window.means, self.batch_count)
-        for name, mean in window.means.on_device().items() if window.applied else ():
+        for name, mean in window.means.on_device().items() if window.applied and self.fills_metrics else ():
             metrics["train/" + name] = mean
 
     def move_values(self, means: Means, count: Number) -> None:

@@ -24,16 +24,16 @@ def validating(run: Run) -> Iterator[dict[str, Any]]:
     It yields a dict for the block's results, which are put in `state.metrics` before
     VALIDATION_COMPLETED fires. Modes and random states are left as they were found.
     """
-    fire, results = prepare(run.engine).fire, dict[str, Any]()
+    results: dict[str, Any] = {}
     with _leaving_no_trace(run), torch.no_grad(), run.state.validation_contexts:
         for module in run.modules:
             module.eval()
-        fire(Events.VALIDATION_STARTED)
+        run.fire(Events.VALIDATION_STARTED)
         yield results
     run.state.metrics.update(results)
     run.validated.update(results)
     with _leaving_no_trace(run):
-        fire(Events.VALIDATION_COMPLETED)
+        run.fire(Events.VALIDATION_COMPLETED)
 
 
 def scored_batches(

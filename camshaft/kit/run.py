@@ -127,6 +127,10 @@ class Run:
 
     # Telling the other handlers
 
+    def fire(self, event: Any) -> None:
+        """Call an event's listeners."""
+        self._controller.fire(event)
+
     def publish(self, topic: str, values: Mapping[str, Any], step: int | None = None) -> None:
         """Give values to every handler that has `on_publish`, and so to the sinks. `step` defaults to the current."""
         for handler in self.handlers:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-MODULES = ["cases_updates", "cases_agreement", "cases_checkpoints", "cases_ensembles"]
+MODULES = ["cases_updates", "cases_agreement", "cases_checkpoints", "cases_ensembles", "cases_extending"]
 CASES = {}
 
 

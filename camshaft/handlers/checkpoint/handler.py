@@ -286,5 +286,5 @@ class Checkpoint(Handler):
         score = written.manifest.scores.get(self.score or "")
         self.last_saved = self._folder.step_path(step)
         self._run.publish("checkpoint", {"path": str(self.last_saved), "score": score, "best": best}, step)
-        self._run.engine.fire_event(Events.CHECKPOINT_SAVED)
+        self._run.fire(Events.CHECKPOINT_SAVED)
         return True
