@@ -9,8 +9,13 @@ from torch import Tensor
 
 def plain_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return those of the values that are single numbers, as Python numbers."""
-    return {
-        name: value if type(value) is float or not hasattr(value, "item") else value.item()
-        for name, value in values.items()
-        if type(value) is float or (value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, Real))
-    }
+    numbers = {}
+    for name, value in values.items():
+        if type(value) is float:
+            numbers[name] = value
+        elif isinstance(value, Tensor):
+            if value.ndim == 0:
+                numbers[name] = value.item()
+        elif isinstance(value, Real):
+            numbers[name] = value.item() if hasattr(value, "item") else value
+    return numbers

@@ -103,18 +103,21 @@ class Listeners:
 
     def fire(self, event: Any, *event_args: Any, **event_kwargs: Any) -> None:
         """What `fire_event` does, without its scan of all events and its debug message."""
-        engine = self._engine
-        if self._overridden is not None and type(event) is not StepEvents:
+        engine, entries, ours = self._engine, self._entries[event], type(event) is StepEvents
+        if ours:
+            if not entries:
+                return
+        elif self._overridden is not None:
             self._overridden(event, *event_args, **event_kwargs)
             return
         outer, engine.last_event_name = engine.last_event_name, event
-        for entry in self._entries[event]:
+        for entry in entries:
             function, args, kwargs = entry
             if len(args) == 1 and type(args[0]) is weakref.ref and not (kwargs or event_args or event_kwargs):
                 function(args[0]())
             else:
                 _call(entry, *event_args, **event_kwargs)
-        if type(event) is StepEvents:  # ours fire within ignite's, whose later listeners may read this
+        if ours:  # these fire within ignite's, whose later listeners may read this
             engine.last_event_name = outer
 
     def calls(self, event: Any, phases: range | None = None) -> Iterator[tuple[Listener, Callable[[], None]]]:

@@ -90,5 +90,5 @@ def share_state(engine: Engine, own: State | None = None) -> State:
 
 def own_state(state: State) -> State:
     """Return the run's own state, given either object."""
-    own: State = vars(state).get(_LINK, state)
+    own: State = getattr(state, _LINK, state)
     return own

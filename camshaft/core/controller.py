@@ -136,14 +136,13 @@ class Controller:
         """Collective. `totals` adds up the window's counts, and `point` names the place in the code."""
         layout, window = self.state.layout, self.keeper.window
         if layout.world_size == 1:
-            count, samples, more = self._own_numbers(totals)
+            (count, samples, more), copies = self._own_numbers(totals), 1
         else:
             if not self.agreement.is_under_way:
                 self._start_agreement(totals, point)
-            count, samples, more = self.agreement.finish()
+            (count, samples, more), copies = self.agreement.finish(), layout.world_size // layout.data_size
             self.skips.take()
         if totals:
-            copies = layout.world_size // layout.data_size
             window.count, window.samples = count / copies, samples / copies
         self.epochs.settle_stream(int(more))
 
@@ -175,7 +174,8 @@ class Controller:
 
     def _take_requests(self) -> None:
         state, agreed = self.state, self.agreement.agreed
-        self.notice_ignites_flags()
+        if self.engine.should_terminate:
+            self.notice_ignites_flags()
         if agreed:
             state.stopped_early = state.stopped_early or END in agreed
             state.stop_reason = agreed.get(END, agreed.get(STOP, agreed.get(TERMINATE)))
@@ -215,7 +215,7 @@ class Controller:
 
 def controller_of(engine: IgniteEngine, step: Step | None = None) -> Controller:
     """Return the engine's controller, or make one that does not listen yet."""
-    controller: Controller | None = vars(engine).get("camshaft_controller")
+    controller: Controller | None = getattr(engine, "camshaft_controller", None)
     if controller is None:
         controller = Controller(engine)
         if step is not None:

@@ -60,13 +60,13 @@ class Engine(IgniteEngine):
 
     def _loop(self) -> None:
         run, process, started = self._controller, process_function(self), time.time()
-        state, fire = run.state, run.fire
+        state, own, fire = self.state, run.state, run.fire
         fire(Events.STARTED)
         while run.goes_on():
             epoch_started = time.time()
             state.epoch += 1
             fire(Events.EPOCH_STARTED)
-            while not state.last_in_epoch and run.goes_on() and self._survives(Events.GET_BATCH_STARTED):
+            while not own.last_in_epoch and run.goes_on() and self._survives(Events.GET_BATCH_STARTED):
                 state.batch = run.epochs.next_batch()
                 if self._survives(Events.GET_BATCH_COMPLETED):
                     state.iteration += 1
@@ -74,7 +74,7 @@ class Engine(IgniteEngine):
                         state.output = process(self, state.batch)
                         fire(Events.ITERATION_COMPLETED)
             state.times["EPOCH_COMPLETED"] = time.time() - epoch_started
-            if state.last_in_epoch and not run.terminated:
+            if own.last_in_epoch and not run.terminated:
                 run.epochs.complete_epoch()
         state.times["COMPLETED"] = time.time() - started
         self._complete()

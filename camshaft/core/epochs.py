@@ -128,9 +128,10 @@ class Epochs:
             self.reentry.enter_context(tolerating_empty_metrics(self._controller))
 
     def next_batch(self) -> Any:
-        self._state.batch = self._state.output = None
+        ignites = self._controller.engine.state  # quicker to reach than through ours
+        ignites.batch = ignites.output = None
         batch = self.feed.next()
-        self.count_batch(batch, self._state.iteration + 1)
+        self.count_batch(batch, ignites.iteration + 1)
         return batch
 
     def count_batch(self, batch: Any, iteration: int) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from camshaft.core.controller import Controller
 
 Forward = Callable[[Any, Any], tuple[Any, Any]]
+_SEQUENCES = (tuple, list)
 
 
 class Scored(NamedTuple):
@@ -35,7 +36,7 @@ class Scored(NamedTuple):
 
 
 def unpack_and_call(model: nn.Module, batch: Any) -> tuple[Any, Any]:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
+    if not isinstance(batch, _SEQUENCES) or len(batch) != 2:
         found = type(batch).__name__
         if isinstance(batch, Mapping | tuple | list):
             found += f" with keys {list(batch)}" if isinstance(batch, Mapping) else f" of {len(batch)}"
@@ -60,7 +61,7 @@ class Passes:
         with state.forward_contexts:
             fire(Events.FORWARD_STARTED if training else Events.VALIDATION_FORWARD_STARTED)
             pair = forward(state.model, state.batch)
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
+            if not isinstance(pair, _SEQUENCES) or len(pair) != 2:
                 raise TypeError(f"forward must return (prediction, target), not a {type(pair).__name__}.")
             state.prediction, state.target = pair
             fire(Events.FORWARD_COMPLETED if training else Events.VALIDATION_FORWARD_COMPLETED)

@@ -1,6 +1,5 @@
 """What a handler can know of the run."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from ignite.engine import State as IgniteState
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from camshaft.common.contexts import Contexts
 from camshaft.core.window import Inbox, Window
 from camshaft.distributed.layout import Layout
 from camshaft.losses.loss import Loss, LossFunction
@@ -63,11 +63,11 @@ class State(IgniteState):
         #: Contexts entered on these stacks are left again even after an exception. They last for
         #: the forward pass and the loss; that and the backward pass; the optimizers' step; a
         #: validation; the whole run.
-        self.forward_contexts = ExitStack()
-        self.batch_contexts = ExitStack()
-        self.update_contexts = ExitStack()
-        self.validation_contexts = ExitStack()
-        self.run_contexts = ExitStack()
+        self.forward_contexts = Contexts()
+        self.batch_contexts = Contexts()
+        self.update_contexts = Contexts()
+        self.validation_contexts = Contexts()
+        self.run_contexts = Contexts()
 
     @property
     def next_step(self) -> int:

@@ -71,7 +71,7 @@ class Window:
             self._inbox.values.append((name, value, None if count is None else on_host(count)))
 
     def gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in parameters_of(self.optimizers) if parameter.grad is not None]
+        return [gradient for parameter in parameters_of(self.optimizers) if (gradient := parameter.grad) is not None]
 
     def gradient_norm(self) -> Tensor:
         """The global 2-norm, on the device. With sharded weights, every rank must call it."""

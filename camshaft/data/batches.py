@@ -68,6 +68,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def detach(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach() if value.requires_grad else value
     return map_tensors(value, lambda tensor: tensor.detach() if tensor.requires_grad else tensor)
 
 

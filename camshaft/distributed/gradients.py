@@ -27,7 +27,9 @@ def _by_kind(gradients: Iterable[Tensor]) -> dict[tuple[torch.device, torch.dtyp
 
 def scale(gradients: list[Tensor], factor: Tensor | float) -> None:
     for (device, _, _), group in _by_kind(gradients).items():
-        torch._foreach_mul_(group, factor.to(device) if isinstance(factor, Tensor) else factor)
+        torch._foreach_mul_(
+            group, factor.to(device) if isinstance(factor, Tensor) and factor.device != device else factor
+        )
 
 
 def norm(gradients: list[Tensor], layout: Layout) -> Tensor:
@@ -36,12 +38,12 @@ def norm(gradients: list[Tensor], layout: Layout) -> Tensor:
         return torch.zeros(())
     kinds = _by_kind(gradients)
     sharded = layout.world_size > 1 and any(isinstance(gradient, DTensor) for gradient in gradients)
-    device = torch.device(layout.device_type) if sharded else gradients[0].device
-    norms = []
+    device = torch.device(layout.device_type) if sharded else next(iter(kinds))[0]
+    norms, several = [], len(kinds) > 1 or sharded
     for (_, dtype, parts), group in kinds.items():
         # In 16 bits the squares would overflow.
         each = torch._foreach_norm(group, 2, torch.float32 if dtype.itemsize < 4 else None)
-        stacked = torch.stack(each).to(device)
+        stacked = torch.stack(each).to(device) if several else torch.stack(each)
         # A part is held by world_size / parts ranks, and the sum below must count it once.
         norms.append(stacked.square() * (parts / layout.world_size) if sharded else stacked)
     joined = norms[0] if len(norms) == 1 else torch.cat(norms)

@@ -31,7 +31,7 @@ class ClipGradients(Handler):
         norm = state.metrics["train/grad_norm"] = window.gradient_norm()
         if self.max_norm is not None:
             # Clamped, since an `if` on the norm would make the host wait for the device.
-            window.scale_gradients((self.max_norm / (norm + 1e-6)).clamp_(max=1.0))
+            window.scale_gradients(norm.add(1e-6).reciprocal_().mul_(self.max_norm).clamp_(max=1.0))
         elif self.max_value is not None:
             for gradient in window.gradients():
                 gradient.clamp_(-self.max_value, self.max_value)

@@ -23,7 +23,7 @@ def count_targets(loss_fn: Any, target: Any, batch: Any) -> Number:
         if size is None and not isinstance(target, list | tuple):
             raise ValueError(f"The batch holds no tensor whose size could be counted: {RETURN_A_COUNT}.")
         return len(target) if size is None else size
-    classes = isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss)
+    classes = isinstance(loss_fn, (nn.CrossEntropyLoss, nn.NLLLoss))
     if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
         return target.numel() // target.shape[1] if classes and target.ndim > 1 else target.numel()
     ignored = loss_fn.ignore_index if classes else IGNORED

@@ -24,24 +24,26 @@ class Means:
 
     def __init__(self, totals: Totals | None = None) -> None:
         # A name, a value, what to multiply it by, and the count that it stands for.
-        self._entries: list[tuple[str, Number, Number, Number]] = [
-            (name, total, 1, count) for name, (total, count) in (totals or {}).items()
-        ]
+        self._entries: list[tuple[str, Number, Number, Number]] = []
+        if totals:
+            self._entries = [(name, total, 1, count) for name, (total, count) in totals.items()]
 
     def add(self, values: Mapping[str, Number], count: Number) -> None:
         """Add values that are each a mean over `count` targets."""
         if isinstance(count, Tensor) or count:
-            self._entries += [(name, value, count, count) for name, value in values.items()]
-            self._bound()
+            for name, value in values.items():
+                self._entries.append((name, value, count, count))
+            if len(self._entries) > _LONGEST_LIST:
+                self._fold()
 
     def merge(self, other: Self, prefix: str = "") -> None:
         """Add all that `other` holds, with `prefix` before each name."""
         self._entries += [(prefix + name, *rest) for name, *rest in other._entries] if prefix else other._entries  # type: ignore[misc]
-        self._bound()
-
-    def _bound(self) -> None:
         if len(self._entries) > _LONGEST_LIST:
-            self._entries = [(name, total, 1, count) for name, (total, count) in self._sums().items()]
+            self._fold()
+
+    def _fold(self) -> None:
+        self._entries = [(name, total, 1, count) for name, (total, count) in self._sums().items()]
 
     def _sums(self) -> dict[str, tuple[Number, Number]]:
         sums: dict[str, tuple[Number, Number]] = {}
@@ -52,7 +54,10 @@ class Means:
 
     def _if_single(self) -> dict[str, Number] | None:
         """The values themselves, if no name has been added twice."""
-        means = {name: value for name, value, weight, count in self._entries if weight is count}
+        means = {}
+        for name, value, weight, count in self._entries:
+            if weight is count:
+                means[name] = value
         return means if len(means) == len(self._entries) else None
 
     def on_device(self) -> dict[str, Number]:

@@ -143,9 +143,7 @@ class EventBus(Handler):
             values["train/" + name] = mean
         if "train/loss" in values:
             self._add_running_average(values)
-        others = {
-            name: value for name, value in state.metrics.items() if name not in values and name not in run.validated
-        }
+        others = {k: value for k, value in state.metrics.items() if k not in values and k not in run.validated}
         values |= plain_numbers(others)
         self._queue.insert(0, Message("training_step", state.step, values))
         self._losses, self._steps = Means(), 0
