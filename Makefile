@@ -1,15 +1,20 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# The release that belongs to TORCH.
+TORCHVISION ?= torchvision==0.28.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-ecosystem lint bench
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/language_model.py $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --ignore=tests/ecosystem $(ARGS)
+
+test-ecosystem: $(VENV)/.ecosystem
+	$(BIN)/pytest -n 2 --dist loadfile tests/ecosystem $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -29,4 +34,11 @@ $(VENV)/.core: pyproject.toml
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
 	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+# tests/ecosystem/vision.py says why torchvision is kept apart.
+$(VENV)/.ecosystem: $(VENV)/.test
+	$(BIN)/pip install --quiet --editable ".[ecosystem]"
+	$(BIN)/pip install --quiet --no-deps timm
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/vision "$(TORCHVISION)"
 	touch $@

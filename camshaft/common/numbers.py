@@ -9,7 +9,7 @@ from torch import Tensor
 
 def plain_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return those of the values that are single numbers, as Python numbers."""
-    numbers = {}
+    numbers: dict[str, Any] = {}
     for name, value in values.items():
         if type(value) is float:
             numbers[name] = value

@@ -11,8 +11,10 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
-MODULES = ["cases_updates", "cases_agreement", "cases_checkpoints", "cases_ensembles", "cases_extending"]
+MODULES = [f"tests.distributed.{path.stem}" for path in sorted(Path(__file__).parent.glob("cases_*.py"))]
 CASES = {}
 
 
@@ -22,16 +24,43 @@ def case(*worlds, **variants):
     def register(function):
         named = {f"{function.__name__}[{name}]": partial(function, value) for name, value in variants.items()}
         for world in worlds:
-            CASES.setdefault(world, {}).update(named or {function.__name__: function})
+            CASES.setdefault(function.__module__, {}).setdefault(world, {}).update(
+                named or {function.__name__: function}
+            )
         return function
 
     return register
 
 
-def all_cases():
-    for name in MODULES:
-        importlib.import_module(f"tests.distributed.{name}")
-    return CASES
+def all_cases(modules=MODULES):
+    """By world size and name."""
+    found = {}
+    for module in modules:
+        importlib.import_module(module)
+        for size, cases in CASES[module].items():
+            found.setdefault(size, {}).update(cases)
+    return found
+
+
+def as_test(modules, seconds=280):
+    """Returns a test with one row for each case of these modules. All cases of one world size share a launch."""
+    launches = {}
+    rows = [(size, name) for size, cases in sorted(all_cases(modules).items()) for name in cases]
+
+    @pytest.mark.timeout(seconds + 20)
+    @pytest.mark.parametrize(("size", "name"), rows)
+    def test(tmp_path_factory, size, name):
+        if size not in launches:
+            folder = tmp_path_factory.mktemp(f"ranks{size}")
+            job = torchrun("-m", "tests.distributed", "", *modules, ranks=size, cwd=folder, timeout=seconds)
+            launches[size] = folder, job.stdout
+        folder, output = launches[size]
+        files = [folder / f"{name}.{rank}.txt" for rank in range(size)]
+        failures = [file.read_text() for file in files if file.exists() and file.read_text() != "ok"]
+        assert not failures, failures[0]
+        assert all(file.exists() for file in files), output[-3000:]
+
+    return test
 
 
 def rank():
@@ -75,12 +104,12 @@ def torchrun(*arguments, ranks=2, cwd=None, timeout=280):
     return subprocess.CompletedProcess(command, job.returncode, output)
 
 
-def run_cases(pattern=""):
+def run_cases(pattern="", *modules):
     import torch
     import torch.distributed as dist
 
     top = Path.cwd()
-    for name, function in all_cases()[world()].items():
+    for name, function in all_cases(modules or MODULES)[world()].items():
         if pattern not in name:
             continue
         (top / name).mkdir(exist_ok=True)
