@@ -8,9 +8,8 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from text_files import printable, read_text
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from camshaft import CheckpointError, Engine, Every, Loader, TrainStep, load_model
@@ -41,21 +40,13 @@ def tokenize(text: str, tokenizer: Any) -> list[Tensor]:
 
 
 def collate(sequences: list[Tensor]) -> dict[str, Tensor]:
-    """Padding is labelled -100, so a batch weighs as much as it has real tokens."""
+    """The model shifts the labels itself. Padding is labelled -100, so a batch weighs as much as it has real tokens."""
     pad = partial(pad_sequence, batch_first=True)
     return {
-        "input_ids": pad([tokens[:-1] for tokens in sequences]),
-        "attention_mask": pad([torch.ones_like(tokens[:-1]) for tokens in sequences]),
-        "labels": pad([tokens[1:] for tokens in sequences], padding_value=-100),
+        "input_ids": pad(sequences),
+        "attention_mask": pad([torch.ones_like(tokens) for tokens in sequences]),
+        "labels": pad(sequences, padding_value=-100),
     }
-
-
-def forward(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    return model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits, batch["labels"]
-
-
-def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -80,7 +71,7 @@ def main(argv: list[str] | None = None) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_safetensors=True)
     model.train()
 
-    engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters(), lr=5e-5), token_loss, forward=forward))
+    engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters(), lr=5e-5)))  # the model computes its own loss
     engine.attach(
         ToDevice("auto"),
         MixedPrecision("auto"),

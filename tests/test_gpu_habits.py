@@ -95,6 +95,24 @@ def test_reads_of_device_values_a_window(loss_fn, forward, reads):
     assert device.reads > seen[-1][0]  # the report at the end does read
 
 
+class OwnLoss(torch.nn.Sequential):
+    """It shifts its labels as Hugging Face's models do."""
+
+    def forward(self, x, labels):
+        shifted = torch.nn.functional.pad(labels, (0, 1), value=-100)[..., 1:].contiguous()
+        return token_loss(super().forward(x), shifted)
+
+
+def test_counting_a_models_own_shifted_labels_reads_no_device_value():
+    model, device, seen = OwnLoss(*token_model(torch.float32)), PretendDevice(), []
+    engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters()))).attach(ToDevice("cpu"), Accumulate(2))
+    engine.add_event_handler(Events.OPTIMIZER_STEPPED, lambda: seen.append((device.reads, engine.state.window.count)))
+    with device:
+        engine.run(batched(SAMPLES, 4))
+    assert len({reads for reads, _ in seen}) == 1  # only the first window, which finds out that it must watch
+    assert [count for _, count in seen] == [(y[:, 1:] != -100).sum() for _, y in batched(SAMPLES, 8)]
+
+
 @pytest.mark.gpu
 def test_cuda_never_syncs_between_reports():
     engine = quiet_engine(token_loss, ToDevice("cuda"))

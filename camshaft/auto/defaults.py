@@ -32,7 +32,7 @@ def _call_on_inputs(model: nn.Module, batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise TypeError(
             f"AutoTrainer takes batches of (input_ids, labels), not a {type(batch).__name__} like this. "
-            "For others, pass forward=lambda model, batch: (prediction, target)."
+            "For others, pass forward=lambda model, batch: (prediction, target), or loss=None for the model's own."
         )
     return model(batch[0]), batch[1]
 

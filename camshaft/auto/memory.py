@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from camshaft.core.step import TrainStep
 from camshaft.data.batches import map_tensors, tensors_in
-from camshaft.losses.loss import Loss
+from camshaft.data.calling import as_pair
+from camshaft.losses.reading import as_loss
 
 _TRACE_SECONDS = 120
 
@@ -156,9 +157,10 @@ def _traced_peak(step: TrainStep, batch: Any, autocast: torch.dtype | None, grad
     batch = map_tensors(batch, hollow)
     with mode, _PeakBytes(existing + [t.grad for t in existing if t.grad is not None]) as tracker:
         with torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False):
-            prediction, target = step.forward(model, batch)
+            prediction, target = as_pair(step.forward(model, batch), batch, own_loss=True)
             result = (loss[0] if loss else step.loss_fn)(prediction, target)
-        (result.value if isinstance(result, Loss) else result).backward()
+        found = as_loss(result)
+        torch.autograd.backward(list(found.values()) if isinstance(found, dict) else found.value)
     return int(tracker.peak)
 
 

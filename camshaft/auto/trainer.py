@@ -4,7 +4,8 @@ import inspect
 import os
 import shlex
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ from camshaft.core.state import State
 from camshaft.core.step import TrainStep
 from camshaft.distributed.launch import launch
 from camshaft.handlers.ranks.units import shard_units
+from camshaft.kit import run_of
 from camshaft.kit.every import Every
 from camshaft.kit.handler import Handler
 from camshaft.sinks import ConsoleSink, MLflowSink
@@ -42,7 +44,8 @@ class AutoTrainer(Engine):
     """An ordinary engine, with the handlers that suit the hardware and the model attached.
 
     By default a batch is `(input_ids, labels)`, with the labels already shifted, and the loss is
-    the cross-entropy over tokens. `plan` holds the choice and its reasons, and `handlers` what
+    the cross-entropy over tokens. With `loss=None`, or with batches that are dicts with `labels`, the
+    model computes its own loss. `plan` holds the choice and its reasons, and `handlers` what
     was attached. `when` schedules validation and checkpoints.
     """
 
@@ -105,11 +108,15 @@ class AutoTrainer(Engine):
         else:
             modules = [module for module in (model, loss_fn) if isinstance(module, nn.Module)]
             optimizer = build_optimizer(optimizer, modules, learning_rate, weight_decay)
-        step = TrainStep(model, optimizer, loss_fn, forward=forward_for(loss_fn, forward))
+        batch, source = sample_batch(dataloader, context_length, stretch=given.changed("context_length"))
+        # A batch of keywords with labels in it is how Hugging Face models are asked for their own loss.
+        if not given.changed("loss") and forward is None and isinstance(batch, Mapping) and "labels" in batch:
+            loss_fn = None
+        forward = forward if loss_fn is None else forward_for(loss_fn, forward)
+        step = TrainStep(model, optimizer, loss_fn, forward=forward)
         super().__init__(step)
 
         layers = handlers.Shard(fsdp_transformer_layer_cls).layers
-        batch, source = sample_batch(dataloader, context_length, stretch=given.changed("context_length"))
         precision, _ = choose_precision(hardware, preset, use_amp)
         memory = estimate(
             step,
@@ -121,7 +128,7 @@ class AutoTrainer(Engine):
         memory = replace(memory, notes=(source, *memory.notes))
         self.plan = make_plan(hardware, memory, preset, use_amp=use_amp, forced=forced)
         self.dataloader = dataloader
-        self._total_steps = total_steps
+        self._total_steps, self._stopper = total_steps, handlers.GracefulStop()
         self.handlers: list[Handler] = [
             handlers.ToDevice(chosen_device),
             *self._for_the_update(given),
@@ -145,6 +152,10 @@ class AutoTrainer(Engine):
         check_integer("epochs", epochs, optional=True)
         if epochs is None and max_steps is None:
             max_steps = self._total_steps
+        if self._stopper in self.handlers and threading.current_thread() is not threading.main_thread():
+            notify("Only the main thread gets signals, so this run will not save and stop on one.")
+            run_of(self).detach(self._stopper)
+            self.handlers.remove(self._stopper)
         return self.run(self.dataloader, max_epochs=epochs, max_steps=max_steps)
 
     def _for_the_update(self, given: "_Arguments") -> Iterable[Handler]:
@@ -197,7 +208,7 @@ class AutoTrainer(Engine):
         if given["checkpoint_dir"] is not None:
             best: dict[str, Any] = {"keep_best": 1, "score": "valid/loss"} if validated else {}
             yield handlers.Checkpoint(given["checkpoint_dir"], when, keep_last=2, **best)
-            yield handlers.GracefulStop()
+            yield self._stopper
         elif not validated:
             given.unused("there is neither valid_data nor checkpoint_dir", "when")
         console = [ConsoleSink()] if given["verbose"] else []

@@ -1,5 +1,6 @@
 """Trying on the user's own engine that splitting a batch changes nothing."""
 
+import warnings
 from itertools import islice
 from typing import Any
 
@@ -32,7 +33,8 @@ def check_split(build: Build, *, steps: int = 3) -> PromiseReport:
     `build()` returns a new `(engine, data)`. The difference is relative to each tensor's largest gradient.
     """
     check_integer("steps", steps)
-    with preserved_randomness():
+    with preserved_randomness(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*in a row were skipped|.*counts=lambda")  # the report says what matters
         run, data = built(build)
         if run.step is None:
             raise ValueError("Only a TrainStep can accumulate, so check_split needs one.")
@@ -57,6 +59,8 @@ def check_split(build: Build, *, steps: int = 3) -> PromiseReport:
 def _cut(batch: Any) -> list[Any]:
     size = batch_size(batch) or 0
     spans = slice(max(size // 3, 1)), slice(max(size // 3, 1), None)
+    if type(batch) in (tuple, list) and all(type(part) in (tuple, list) and len(part) == size for part in batch):
+        return [[part[span] for part in batch] for span in spans]  # each part lists the samples, as for detection
     return [map_tensors(batch, lambda t, span=span: t[span] if t.ndim and len(t) == size else t) for span in spans]  # type: ignore[misc]
 
 
@@ -107,6 +111,8 @@ def _split_cause(run: Run, whole: _Gradients, split: _Gradients) -> str:
         if first.shape == joined.shape and difference(first, joined) > whole.tolerance * float(first.abs().max()):
             return "A sample's prediction depends on the other samples in its batch."
     return (
-        "A wrong count: the loss is not a mean over the number of targets that camshaft takes it for. "
-        "Return Loss(mean, count=...). A loss that compares samples with each other cannot be split at all."
+        "A wrong count: the loss is not a mean over the number of targets that camshaft takes it for. Return "
+        "Loss(mean, count=...). If it adds up means over different counts, return them as a dict, and pass "
+        "TrainStep(..., counts=lambda batch: {name: count}). A loss that compares samples with each other "
+        "cannot be split at all."
     )

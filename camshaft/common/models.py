@@ -8,6 +8,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
+from camshaft.common.notices import warn
+
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """Return the user's own module, from inside any DDP or torch.compile wrapper."""
@@ -41,3 +43,17 @@ def device_of(model: nn.Module) -> torch.device:
 def is_distributed(model: nn.Module) -> bool:
     """Return whether any part of the model is wrapped in DDP or sharded by FSDP."""
     return any(isinstance(module, DistributedDataParallel | FSDPModule) for module in model.modules())
+
+
+def warn_of_eval_mode(model: nn.Module) -> None:
+    """A frozen part, or a single layer such as a BatchNorm, is in eval mode on purpose. A trained block hardly is."""
+    remedy = "and camshaft leaves it so. Call model.train() if that is a slip."
+    if not any(module.training for module in model.modules()):
+        warn(f"The whole model is in eval mode, {remedy}")
+        return
+    for name, module in model.named_modules():
+        if not module.training and next(module.children(), None) is not None:
+            recomputes = getattr(module, "gradient_checkpointing", False) is True
+            if recomputes or any(parameter.requires_grad for parameter in module.parameters()):
+                warn(f"The model's {name or 'top module'} is in eval mode, with no dropout or recomputation, {remedy}")
+                return

@@ -22,6 +22,25 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     return list(dict.fromkeys(parameters)) if len(optimizers) > 1 else parameters
 
 
+def drop_gradients(optimizers: Sequence[Optimizer]) -> None:
+    for optimizer in optimizers:
+        if type(optimizer).zero_grad is not Optimizer.zero_grad or "zero_grad" in vars(optimizer):
+            optimizer.zero_grad()  # it may clear more, as Opacus's does. torch's own is slower than the loop below.
+    for parameter in parameters_of(optimizers):
+        parameter.grad = None
+
+
+def refuse_per_sample_gradients(optimizers: Sequence[Optimizer]) -> None:
+    """Before the gradients are scaled. Opacus's optimizer makes its own from those of the samples."""
+    for optimizer in optimizers:
+        if hasattr(type(optimizer), "grad_samples"):
+            raise ValueError(
+                f"{type(optimizer).__name__} makes its update from per-sample gradients, so accumulating, syncing, "
+                "clipping and fp16 scaling would not reach it. Leave those handlers out, and use the optimizer's "
+                "max_grad_norm, Opacus's BatchMemoryManager, or bf16."
+            )
+
+
 def check_optimizers(model: Any, optimizers: list[Optimizer], loss_fn: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from camshaft.common.notices import warn
+from camshaft.common.optimizers import parameters_of
 from camshaft.core.controller import Controller
 from camshaft.core.events import Events, Phase
 from camshaft.core.needs import Claim
-from camshaft.core.passes import unpack_and_call
 from camshaft.core.step import Step
 from camshaft.data.batches import batch_size
-from camshaft.losses.counting import count_targets
+from camshaft.data.calling import unpack_and_call
+from camshaft.losses.counting import guess_count
 from camshaft.losses.means import Number
 
 USE_TRAIN_STEP = "trainer = ignite.engine.Engine(camshaft.TrainStep(model, optimizer, loss_fn))"
@@ -55,13 +56,13 @@ class AdoptedStep(Step):
 
     def _count_targets(self, batch: Any) -> Number:
         if isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[1], Tensor):
-            return count_targets(self.loss_fn, batch[1], batch)
+            return guess_count(self.loss_fn, batch[1], batch)
         return batch_size(batch) or 1
 
-    def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         controller, state, window = self._controller, self._state, self._state.window
         if not window.is_open:
-            return
+            return None
         self._refuse_unusable_gradients(optimizer, closure=any(args[1:]) or kwargs.get("closure") is not None)
         if self._offered:  # what a listener decided of another optimizer's gradients does not hold for these
             window.skipped = self._skipped_beforehand
@@ -73,11 +74,25 @@ class AdoptedStep(Step):
         if "train/grad_norm" in state.metrics:
             self._norms.append(state.metrics["train/grad_norm"])
         if window.skipped:
-            self._keeper.drop_gradients()  # an optimizer passes over a parameter that has none
+            self._clear(optimizer)
         overflow = getattr(optimizer, "found_inf", None)
         if overflow is not None and overflow.item():
             window.skipped = window.skipped or "the GradScaler found an overflow"
         self._applied = self._applied or not window.skipped
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if not window.skipped or closure is None:
+            return None
+
+        def without_gradients() -> Any:
+            loss = closure()
+            self._clear(optimizer)
+            return loss
+
+        return args[:1], {**kwargs, "closure": without_gradients}
+
+    def _clear(self, optimizer: Optimizer) -> None:
+        for parameter in parameters_of([optimizer]):
+            parameter.grad = None  # an optimizer passes over a parameter that has none
 
     def _refuse_unusable_gradients(self, optimizer: Optimizer, *, closure: bool) -> None:
         scaled = getattr(optimizer, "grad_scale", None) is not None
@@ -112,6 +127,8 @@ class AdoptedStep(Step):
                 warn("The optimizer did not step on an epoch's last batch. No checkpoint holds leftover gradients.")
             window.skipped = window.skipped or "the optimizer did not step"
             keeper.close(applied=False)
+        else:  # it accumulates by itself, and nothing tells how many steps that makes
+            state.total_steps = state.max_steps
 
 
 def _numbers_in(output: Any) -> dict[str, Number]:

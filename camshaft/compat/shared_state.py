@@ -24,6 +24,7 @@ _IGNITES_OTHERS = ("dataloader", "seed", "times")
 class _OwnState(State):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.has_max_steps = hasattr(type(engine), "request_stop")  # our Engine, and not ignite's
         self._add_own_attributes()
 
 
@@ -57,8 +58,11 @@ class _Assignable(_Ours):
 
     def __set__(self, state: Any, value: Any) -> None:
         own = vars(state)[_LINK]
-        in_use = own.max_steps if self._name == "max_steps" else own.prediction
-        if in_use is not None and self._name not in vars(state):
+        if self._name == "max_steps":
+            meant_for_us = own.has_max_steps and (value is None or isinstance(value, int))
+        else:
+            meant_for_us = own.prediction is not None
+        if meant_for_us and self._name not in vars(state):
             setattr(own, self._name, value)
         else:
             vars(state)[self._name] = value

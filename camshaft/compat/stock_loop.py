@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from ignite.engine import Engine as IgniteEngine
@@ -39,6 +40,7 @@ class StockLoop:
         self._fed = self._gave_batch = False
         self._data: Any = None
         self._measured_length: int | None = None
+        self._noted_length: int | None = None
         #: What we have decided that the loop does next: stop, or end the epoch.
         self._stop = self._cut = False
         #: A terminate() that other ranks do not know of yet.
@@ -46,6 +48,12 @@ class StockLoop:
         for event, phase, method in (
             (Events.STARTED, Phase.FINISH, self._stop_if_asked),
             (Events.EPOCH_STARTED, Phase.PLACE, self._show_hidden_flag),
+            (
+                Events.STARTED | Events.TERMINATE_SINGLE_EPOCH | Events.EPOCH_COMPLETED,
+                Phase.SYNC,
+                self._note_the_length,
+            ),
+            (Events.EPOCH_STARTED, Phase.REPORT, self._follow_a_new_length),
             (Events.EPOCH_STARTED, Phase.REPORT, self._follow_new_data),
             (Events.EPOCH_STARTED, Phase.FINISH, self._start_reading),
             (Events.ITERATION_STARTED, Phase.PLACE, self._count_ignites_batch),
@@ -64,7 +72,9 @@ class StockLoop:
     def _readers(self) -> str:
         """The handlers that cannot work unless the batches come from our feed."""
         options = {"position", "uneven"} if launch().world_size > 1 else {"position"}
-        return " and ".join(each.name for each, needs in self._controller.attached if needs.data.keys() & options)
+        names = [each.name for each, needs in self._controller.attached if needs.data.keys() & options]
+        counts_first = self._controller.step.counts is not None and self._state.window.size > 1
+        return " and ".join([*names, *["A step with counts="] * counts_first])
 
     def _is_restarted_by_listeners(self) -> bool:
         return bool(self._controller.listeners.of(Events.DATALOADER_STOP_ITERATION))
@@ -108,7 +118,8 @@ class StockLoop:
 
     def _flags(self) -> tuple[Any, Any]:
         engine, controller = self._engine, self._controller
-        stop = self._stop or (engine.should_terminate and not controller.goes_on() and controller.terminated)
+        asked = engine.should_terminate or controller.terminated  # perhaps by another rank
+        stop = self._stop or (asked and not controller.goes_on() and controller.terminated)
         cut, self._cut = self._cut or (engine.should_terminate_single_epoch and not self._state.optimizers), False
         return stop and (engine.should_terminate or True), cut and engine.should_terminate_single_epoch
 
@@ -168,6 +179,17 @@ class StockLoop:
             # Resumed after the epoch's last batch. With no length and no batch, ignite ends the epoch at once.
             state.epoch_length, self._hooks.iterator = None, iter(())
 
+    def _note_the_length(self, engine: IgniteEngine, iter_counter: int = 0) -> None:
+        self._noted_length = self._state.epoch_length
+
+    def _follow_a_new_length(self, engine: IgniteEngine) -> None:
+        if self._fed and self._controller.active and self._state.epoch_length != self._noted_length:
+            if readers := self._readers():
+                warn(f"{readers} must know each batch's place in the data, so state.epoch_length cannot be changed.")
+            else:
+                self._hooks.iterator = rest_of_the_pass(self._epochs.feed)
+                self._hand_over()
+
     def _follow_new_data(self, engine: IgniteEngine) -> None:
         if not self._fed or not self._controller.active:
             return
@@ -180,7 +202,7 @@ class StockLoop:
         while not self._state.last_in_epoch:
             self._follow_new_data(self._engine)
             if not self._fed:  # ignite has asked this iterator for a batch already
-                yield from self._hooks.iterator or ()
+                yield from islice(self._hooks.iterator or (), 1)
                 return
             self._gave_batch = True
             yield self._epochs.next_batch()

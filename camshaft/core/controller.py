@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ignite.engine import Engine as IgniteEngine
 from torch import Tensor
 
-from camshaft.common.models import device_of, is_distributed
+from camshaft.common.models import device_of, is_distributed, warn_of_eval_mode
 from camshaft.common.notices import warn
 from camshaft.common.optimizers import check_optimizers
 from camshaft.compat.ignite_internals import process_function
@@ -46,6 +46,8 @@ class Controller:
         self.attached: list[tuple[Any, Needs]] = []
         self.needs = Needs()
         self.agreement = Agreement()
+        #: Warnings that come only once.
+        self.said: set[str] = set()
         self.keeper = WindowKeeper(self)
         self.skips = Skips(self)
         self.epochs = Epochs(self)
@@ -89,7 +91,8 @@ class Controller:
         if afresh:
             self.epochs.start_over()
         state.resumed, state.stop_reason, state.validation = not afresh, None, {}
-        state.window.is_open = state.last_in_epoch = False
+        state.last_in_epoch, self.training = False, Passes(self, training=True)
+        self.keeper.abandon()
         self.agreement, self.skips, self.failure, self.rewound_from = Agreement(), Skips(self), None, None
         self.active, self._ended = True, False
         engine.should_terminate = engine.should_terminate_single_epoch = False
@@ -190,8 +193,8 @@ class Controller:
         self.agreement.join(state.layout)
 
     def _warn_of_slips(self, engine: IgniteEngine) -> None:
-        if self.step is process_function(engine) and not any(module.training for module in self.state.model.modules()):
-            warn("The whole model is in eval mode, and camshaft leaves it so. Call model.train() if that is a slip.")
+        if self.step is process_function(engine):  # another step function may set the modes itself
+            warn_of_eval_mode(self.state.model)
         if self._half_trained and not self.state.resumed:
             warn("The last run failed, so the counters and schedules start over on its weights.")
 

@@ -82,7 +82,9 @@ class Epochs:
             return
         if self.source is not None:
             wanted = {key: value for key, value in self._controller.needs.data.items() if key in Feed.OPTIONS}
+            last_runs = getattr(self, "feed", None)
             self.feed = Feed(self.source[0], state.layout, epoch_length=self.source[1], **wanted)
+            self.feed.take_over(last_runs or self.feed)
         if moved:
             self.feed.skip_to(*follow_counters(state, self.feed))
             self._known, self.random = (state.epoch, state.iteration), None
@@ -123,13 +125,20 @@ class Epochs:
             self._controller.agree()
         if self.feed.length == 0:
             raise ValueError("The data is empty: it gives no batch. Check its source, and drop_last.")
-        self._state.last_in_epoch = self.feed.done == self.feed.length
+        if self.feed.length not in (None, self._state.epoch_length) and not self.feed.done:
+            self._state.epoch_length = self.feed.length  # its sampler has packed the batches anew
+            self._state.total_steps = total_steps(self._state, self.feed)
+        self._state.last_in_epoch = self.feed.at_end
         if self._state.last_in_epoch:
             self.reentry.enter_context(tolerating_empty_metrics(self._controller))
 
     def next_batch(self) -> Any:
         ignites = self._controller.engine.state  # quicker to reach than through ours
         ignites.batch = ignites.output = None
+        if self._controller.step.counts is not None and not self._keeper.window.is_open:
+            size = self._keeper.window.size
+            left = size if ignites.max_iters is None else ignites.max_iters - ignites.iteration
+            self._keeper.count_first(self.feed.read_window(min(size, left)))
         batch = self.feed.next()
         self.count_batch(batch, ignites.iteration + 1)
         return batch
@@ -137,7 +146,7 @@ class Epochs:
     def count_batch(self, batch: Any, iteration: int) -> None:
         """Put a batch that the feed has just given in the window."""
         state, feed, window = self._state, self.feed, self._keeper.window
-        state.filler, state.last_in_epoch = feed.filler, feed.done == feed.length
+        state.filler, state.last_in_epoch = feed.filler, feed.at_end
         if state.validation:
             state.validation = {}
         self._keeper.add_batch(last=state.last_in_epoch or iteration == state.max_iters)
@@ -154,7 +163,7 @@ class Epochs:
     def settle_stream(self, ranks_with_more: int) -> None:
         if self._reading and self._state.in_epoch and self.feed.is_open_stream:
             self.feed.settle(ranks_with_more)
-            self._state.last_in_epoch = self.feed.done == self.feed.length
+            self._state.last_in_epoch = self.feed.at_end
 
     def _cut_epoch(self, engine: IgniteEngine) -> None:
         if engine.should_terminate_single_epoch:
@@ -182,7 +191,7 @@ class Epochs:
         if not self._reading:
             return
         state, feed = self._state, self.feed
-        cut_short = feed.done != feed.length
+        cut_short = not feed.at_end
         if state.epoch_length is None and not cut_short:
             state.epoch_length = feed.done
         fruitless = (state.epoch - state.epoch_of_step) * feed.done

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,16 +11,18 @@ from torch import Tensor, nn
 
 from camshaft.core.events import Events
 from camshaft.data.batches import detach
-from camshaft.losses.counting import count_targets
-from camshaft.losses.empty import without_empty_means
-from camshaft.losses.loss import Loss, LossFunction, check_first_result, on_host, scalar
+from camshaft.data.calling import as_pair
+from camshaft.losses.absence import unless_empty, without_batch
+from camshaft.losses.counting import Counter, guess_count
+from camshaft.losses.loss import LossFunction, check_first_result, own_loss
 from camshaft.losses.means import Means, Number
+from camshaft.losses.reading import Stated, read_loss, stated_counts
+from camshaft.losses.watching import Watcher
 
 if TYPE_CHECKING:
     from camshaft.core.controller import Controller
 
 Forward = Callable[[Any, Any], tuple[Any, Any]]
-_SEQUENCES = (tuple, list)
 
 
 class Scored(NamedTuple):
@@ -35,70 +37,61 @@ class Scored(NamedTuple):
     output: dict[str, Any]
 
 
-def unpack_and_call(model: nn.Module, batch: Any) -> tuple[Any, Any]:
-    if not isinstance(batch, _SEQUENCES) or len(batch) != 2:
-        found = type(batch).__name__
-        if isinstance(batch, Mapping | tuple | list):
-            found += f" with keys {list(batch)}" if isinstance(batch, Mapping) else f" of {len(batch)}"
-        raise TypeError(
-            f"The default forward unpacks a batch as (x, y), but this one is a {found}. "
-            "Pass forward=lambda model, batch: (prediction, target)."
-        )
-    return model(batch[0]), batch[1]
-
-
 class Passes:
     """What a `Step` works through. It fires the events, so that every handler takes part in the step's passes."""
 
     def __init__(self, controller: Controller, *, training: bool) -> None:
         self.state, self.training = controller.state, training
         self._controller, self._keeper = controller, controller.keeper
+        self._counter = Counter(controller.said, from_batch=1 if training or self.state.layout.world_size > 1 else 2)
+        self._watcher = Watcher(training=training)
 
     def score(self, batch: Any, forward: Forward, loss_fn: LossFunction | None) -> Scored:
         """Run `forward(model, batch)` and `loss_fn(prediction, target)`. With no `loss_fn`, the objective is 0."""
-        state, fire, training, means = self.state, self._controller.fire, self.training, Means()
+        state, fire, training, watcher = self.state, self._controller.fire, self.training, self._watcher
         state.batch = batch
         with state.forward_contexts:
             fire(Events.FORWARD_STARTED if training else Events.VALIDATION_FORWARD_STARTED)
-            pair = forward(state.model, state.batch)
-            if not isinstance(pair, _SEQUENCES) or len(pair) != 2:
-                raise TypeError(f"forward must return (prediction, target), not a {type(pair).__name__}.")
-            state.prediction, state.target = pair
+            returned = watcher.forward(forward, state.model, state.batch, loss_fn)
+            state.prediction, state.target = as_pair(returned, state.batch, own_loss=loss_fn is own_loss)
             fire(Events.FORWARD_COMPLETED if training else Events.VALIDATION_FORWARD_COMPLETED)
             output = {"y_pred": detach(state.prediction), "y": detach(state.target), "criterion_kwargs": {}}
-            result = None if loss_fn is None else loss_fn(state.prediction, state.target)
+            result = None if loss_fn is None else watcher.loss(loss_fn, state.prediction, state.target)
         if loss_fn is None:
-            objective, count = torch.zeros(()), count_targets(None, state.target, state.batch)
+            objective, count, means = torch.zeros(()), guess_count(None, state.target, state.batch), Means()
         else:
-            objective, count, values = self._read_loss(loss_fn, result)
-            output["loss"] = values["loss"]
-            means.add(values, count)
+            objective, count, means = self._read_loss(result, batch, loss_fn)
+            output["loss"] = objective.detach()
         if self._keeper.inbox.values:
             self._keeper.move_values(means, count)
         return Scored(objective, count, means, output)
 
-    def _read_loss(self, loss_fn: LossFunction, result: Any) -> tuple[Tensor, Number, dict[str, Any]]:
-        state = self.state
-        if self.training and state.step == 0:
-            check_first_result(loss_fn, result)
-        loss = state.loss = result if isinstance(result, Loss) else Loss(result)
-        objective = loss.value = scalar(loss.value, "The loss")
-        loss.count = count_targets(loss_fn, state.target, state.batch) if loss.count is None else on_host(loss.count)
-        count = 0 if state.filler else loss.count
-        values: dict[str, Any] = {"loss": objective.detach()}
-        for name, term in loss.terms.items():
-            values[name] = scalar(term, f"The term {name!r}").detach() if isinstance(term, Tensor) else term
-        if isinstance(count, Tensor) or not count:
-            alone = state.layout.world_size == 1
-            objective, values = without_empty_means(
-                objective, values, count, state.prediction, state.loss_fn, state.batch_contexts, alone=alone
-            )
-        elif self.training and not objective.requires_grad and torch.is_grad_enabled():
+    def _read_loss(self, result: Any, batch: Any, loss_fn: Any) -> tuple[Tensor, Number, Means]:
+        state, step, training, stated = self.state, self._controller.step, self.training, None
+        if step.counts is not None and loss_fn is step.loss_fn:
+            stated = self._keeper.stated_counts(batch) if training else Stated(stated_counts(step.counts(batch)))
+        alone = state.layout.world_size == 1
+        if training and state.step == 0:
+            check_first_result(result)
+        self._counter.matters = not state.filler and (not training or not alone or state.window.size > 1)
+        loss, means = read_loss(result, self._counter, stated, loss_fn, state.target, state.batch, training=training)
+        state.loss, objective, count = loss, loss.value, 0 if state.filler else loss.count
+        if isinstance(count, Tensor):
+            if not training:
+                return objective.detach(), count, means
+            self._watcher.count_was_on_the_device()
+            return unless_empty(objective, count, state.prediction, loss_fn, state.batch_contexts), count, means
+        if not count:
+            if alone or not training:
+                return torch.zeros_like(objective), 0, Means()
+            modules = [module for module in (state.model, loss_fn) if isinstance(module, nn.Module)]
+            return without_batch(objective, state.prediction, modules, state.batch_contexts), 0, Means()
+        if training and not objective.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 "The loss has no gradient. Look for .detach(), .item() or no_grad between the model and the loss, "
                 "and check that some parameter has requires_grad."
             )
-        return objective, count, values
+        return objective if training else objective.detach(), count, means
 
     def backward(self, score: Callable[[], Scored], *, passes: int = 1) -> None:
         """Call `score()`, and add its gradients to the window's. `passes` is how many such calls this batch gets."""

@@ -1,6 +1,6 @@
 """What is done with a batch, and how the update is made."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from ignite.engine import Engine as IgniteEngine
@@ -9,8 +9,9 @@ from torch.optim import LBFGS, Optimizer
 
 from camshaft.common.optimizers import as_optimizers, check_optimizers
 from camshaft.core.controller import controller_of
-from camshaft.core.passes import Forward, Passes, Scored, unpack_and_call
-from camshaft.losses.loss import LossFunction, check_loss_function
+from camshaft.core.passes import Forward, Passes, Scored
+from camshaft.data.calling import call_with_labels, unpack_and_call
+from camshaft.losses.loss import LossFunction, check_loss_function, own_loss
 
 
 class Step:
@@ -21,6 +22,8 @@ class Step:
 
     #: Whether the window's batches are kept until its update, for `Passes.repeat_window`.
     holds_batches: ClassVar[bool] = False
+    #: As for `TrainStep`.
+    counts: Callable[[Any], Any] | None = None
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], loss_fn: LossFunction | None = None
@@ -68,8 +71,12 @@ class Step:
 class TrainStep(Step):
     """The usual step: one forward and one backward pass a batch.
 
-    `forward(model, batch)` returns the prediction and the target; the default unpacks `(x, y)`.
-    `loss_fn(prediction, target)` returns a mean, as a tensor or a `Loss`.
+    Args:
+        loss_fn: `loss_fn(prediction, target)` returns a mean, a `Loss`, or a dict of means, which are summed.
+            Without it, the model is called with the batch's items as its arguments, and returns its own loss.
+        forward: `forward(model, batch)` returns the prediction and the target. The default unpacks `(x, y)`.
+        counts: `counts(batch)` returns the number of targets of each mean, by name. A window's batches are
+            then read and counted before its first pass.
 
     >>> import torch
     >>> from camshaft import Engine
@@ -85,13 +92,13 @@ class TrainStep(Step):
         self,
         model: nn.Module,
         optimizer: Optimizer | Sequence[Optimizer],
-        loss_fn: LossFunction,
+        loss_fn: LossFunction | None = None,
         *,
         forward: Forward | None = None,
+        counts: Callable[[Any], Any] | None = None,
     ) -> None:
-        check_loss_function(loss_fn)
-        super().__init__(model, optimizer, loss_fn)
-        self.forward = forward or self.forward
+        super().__init__(model, optimizer, own_loss if loss_fn is None else loss_fn)
+        self.forward, self.counts = forward or (call_with_labels if loss_fn is None else unpack_and_call), counts
         if any(isinstance(each, LBFGS) for each in self.optimizers):
             raise ValueError("LBFGS needs a closure, which TrainStep has not. Write the step, and adopt it.")
 

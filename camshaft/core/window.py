@@ -9,17 +9,21 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from camshaft.common.optimizers import learning_rates, parameters_of
+from camshaft.common.notices import warn
+from camshaft.common.optimizers import drop_gradients, learning_rates, parameters_of, refuse_per_sample_gradients
 from camshaft.core.events import Events, Phase
+from camshaft.data.batches import map_tensors
 from camshaft.distributed import gradients
 from camshaft.distributed.collectives import add_up
 from camshaft.losses.loss import on_host, scalar
 from camshaft.losses.means import Means, Number
+from camshaft.losses.reading import Stated, count_window
 
 if TYPE_CHECKING:
     from camshaft.core.controller import Controller
     from camshaft.core.state import State
 
+_MANY_SKIPS = 16  # and each doubling of that
 _MISCOUNTED = "A step must call passes.backward once for each batch, or else n times with passes=n."
 
 
@@ -56,7 +60,9 @@ class Window:
 
     def skip(self, reason: str = "a handler asked for it") -> None:
         """Leave out this window's update, on every rank. `skipped` shows it once all ranks know."""
-        if self._state.layout.world_size == 1:
+        if not self.is_open:
+            warn("window.skip() has no effect between windows. Call it from STEP_STARTED to GRADIENTS_READY.")
+        elif self._state.layout.world_size == 1:
             self.skipped = self.skipped or reason
         elif not self.skipped:
             self._inbox.skip = self._inbox.skip or reason
@@ -66,6 +72,8 @@ class Window:
 
         It is averaged over batches and ranks as a loss term is, weighted by `count` or else by the loss's count.
         """
+        if name == "loss":
+            raise ValueError("The name 'loss' is the loss function's. Report the value under another.")
         value = scalar(value, f"The value {name!r}").detach() if isinstance(value, Tensor) else float(value)
         if not self._state.filler:
             self._inbox.values.append((name, value, None if count is None else on_host(count)))
@@ -78,6 +86,7 @@ class Window:
         return gradients.norm(self.gradients(), self._state.layout)
 
     def scale_gradients(self, factor: Number) -> None:
+        refuse_per_sample_gradients(self.optimizers)
         gradients.scale(self.gradients(), factor)
 
 
@@ -101,9 +110,14 @@ class WindowKeeper:
         self.own_samples = 0.0
         #: Whether the means go into `state.metrics`.
         self.fills_metrics = True
+        self._stated: list[Stated] = []
         self._held: list[tuple[Any, bool]] = []
         self._weighted = self._completed = False
+        self._skips_in_a_row = 0
         self._passes_left: int | None = None
+
+    def abandon(self) -> None:
+        self.window.is_open, self._held, self._stated, self._skips_in_a_row = False, [], [], 0
 
     def add_batch(self, *, last: bool) -> None:
         window = self.window
@@ -121,7 +135,9 @@ class WindowKeeper:
             self.drop_gradients()
             controller.fire(Events.STEP_STARTED)
         if controller.step.holds_batches:
-            self._held.append((state.batch, state.filler))
+            self._held.append(
+                (map_tensors(state.batch, Tensor.clone), state.filler)
+            )  # listeners may change it in place
         self._train(controller.step.train_batch, state.batch)
         if window.closes:
             self.update()
@@ -146,6 +162,15 @@ class WindowKeeper:
                 self._controller.step.apply_update(self._controller.training)
         self.close(applied=not self.window.skipped)
 
+    def count_first(self, batches: list[tuple[Any, bool]]) -> None:
+        """For a step with `counts`: count the window's batches and fillers. Collective."""
+        self._stated = count_window(self._controller.step.counts, batches, self._state.layout)
+
+    def stated_counts(self, batch: Any) -> Stated:
+        if not self._stated:  # the window is this one batch
+            self.count_first([(batch, self._state.filler)])
+        return self._stated[self.window.batches - 1]
+
     def weigh(self, count: Number, passes: int) -> Number:
         """Return the weight of a backward pass over `count` targets, one of `passes` in its batch."""
         window, layout = self.window, self._state.layout
@@ -155,6 +180,7 @@ class WindowKeeper:
         if alone and passes == 1 and window.batches == 1 and window.closes:
             return 1
         self._weighted = True
+        refuse_per_sample_gradients(window.optimizers)
         if self.reference is None:
             mean = float(count) if alone else add_up(layout, [float(count)])[0] / layout.world_size
             self.reference = (mean or 1.0) * window.size * passes
@@ -206,21 +232,22 @@ class WindowKeeper:
         window.means, self.own_count, self._weighted, self._completed = Means(), 0, False, False
         for window.batches, (batch, state.filler) in enumerate(self._held, 1):
             window.closes = window.batches == len(self._held)
-            self._train(train_batch, batch)
+            self._train(train_batch, map_tensors(batch, Tensor.clone))
         window.means, self.batch_count, state.batch, state.output = kept
 
     def drop_gradients(self) -> None:
-        for parameter in parameters_of(self.window.optimizers):
-            parameter.grad = None
+        drop_gradients(self.window.optimizers)
 
     def close(self, *, applied: bool) -> None:
         state, window = self._state, self.window
-        window.is_open, window.applied, self._held = False, applied, []
+        window.is_open, window.applied, self._held, self._stated = False, applied, [], []
         if not applied:
-            state.skipped_steps += 1
+            state.skipped_steps, self._skips_in_a_row = state.skipped_steps + 1, self._skips_in_a_row + 1
+            if self._skips_in_a_row % _MANY_SKIPS == 0 and self._skips_in_a_row.bit_count() == 1:
+                warn(f"{self._skips_in_a_row} updates in a row were skipped, the last because {window.skipped}.")
             self._controller.fire(Events.STEP_SKIPPED)
             return
-        state.step, state.epoch_of_step = state.step + 1, state.epoch
+        state.step, state.epoch_of_step, self._skips_in_a_row = state.step + 1, state.epoch, 0
         self.take_values()
         if state.optimizers:
             state.metrics.update(learning_rates(state.optimizers))  # before a schedule moves on

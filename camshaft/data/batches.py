@@ -5,17 +5,17 @@ import dataclasses
 import operator
 import zlib
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.weak import WeakIdKeyDictionary
+
+from camshaft.data.host_copies import remember_source
 
 _WHOLE, _SEQUENCES = (Tensor, PackedSequence), (tuple, list)
-
-#: For each integer tensor that was moved: its version then, and its source. Counting there waits for no device.
-_sources: Any = WeakIdKeyDictionary()
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -29,12 +29,8 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
         entries = {key: map_leaves(item, change) for key, item in value.items()}
-        if not isinstance(value, MutableMapping):
-            return type(value)(entries)  # type: ignore[call-arg]
-        mapping = copy.copy(value)  # keeps a default factory, and a subclass's attributes
-        for key, item in entries.items():
-            mapping[key] = item
-        return mapping
+        changed = {key: item for key, item in entries.items() if item is not value[key]}
+        return _with_entries(value, entries, changed) if changed else value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)  # `replace` would run __post_init__ a second time
         for field in dataclasses.fields(value):
@@ -42,6 +38,30 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
                 object.__setattr__(record, field.name, map_leaves(getattr(value, field.name), change))
         return record
     return change(value)
+
+
+def _with_entries(mapping: Any, entries: dict[Any, Any], changed: dict[Any, Any]) -> Any:
+    """Return a mapping of the same class with other entries, and leave the user's own as it is."""
+    if isinstance(mapping, MutableMapping):
+        twin, before = copy.copy(mapping), {key: mapping[key] for key in changed}  # it keeps a subclass's attributes
+        for name, held in list(getattr(twin, "__dict__", {}).items()):
+            if isinstance(held, dict | list):  # the entries may be in here, and the copy shares it
+                vars(twin)[name] = copy.copy(held)
+        for key, item in changed.items():
+            twin[key] = item
+        if not any(mapping[key] is item for key, item in changed.items()):
+            return twin
+        for key, item in before.items():
+            mapping[key] = item
+    # A deep copy takes what its memo holds in place of copying it, wherever the class keeps its entries.
+    memo = {id(mapping[key]): item for key, item in entries.items()}
+    makers: list[Any] = [partial(mapping.__class__, entries), partial(copy.deepcopy, mapping, memo)]
+    for make in makers:
+        with suppress(Exception):
+            twin = make()
+            if all(twin[key] is item for key, item in entries.items()):
+                return twin
+    raise TypeError(f"A {type(mapping).__name__} cannot be copied with other entries. Use a dict in its place.")
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -85,8 +105,8 @@ def move(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
         if isinstance(leaf, Tensor):
             source = leaf.pin_memory() if non_blocking and leaf.is_cpu and not leaf.is_sparse else leaf
             result = source.to(device, dtype if leaf.is_floating_point() else None, non_blocking)
-            if result is not leaf and leaf.is_cpu and _could_be_labels(leaf, result):
-                _sources[result] = result._version, leaf
+            if result is not leaf:
+                remember_source(result, leaf)
             return result
         if isinstance(leaf, PackedSequence):
             # Its batch sizes must stay on the host.
@@ -100,29 +120,23 @@ def move(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
     return map_leaves(batch, visit)
 
 
-def _could_be_labels(before: Tensor, after: Tensor) -> bool:
-    plain = before.layout == torch.strided and not before.is_nested and not after.is_inference()
-    return plain and not before.is_floating_point() and before.stride() == after.stride()
-
-
-def host_copy(tensor: Tensor) -> Tensor:
-    """If `move` made this tensor or its base, return the same values on the host. Otherwise return the tensor."""
-    moved = tensor if tensor._base is None else tensor._base
-    version, source = _sources.get(moved, (None, None))
-    if source is None or moved._version != version or tensor.dtype != source.dtype:
-        return tensor
-    offset = source.storage_offset() + tensor.storage_offset() - moved.storage_offset()
-    copy: Tensor = source.as_strided(tensor.shape, tensor.stride(), offset)
-    return copy
-
-
 def _moves_itself(value: Any) -> bool:
     # Quantities with units are numpy arrays whose `.to` converts the unit.
     return callable(getattr(value, "to", None)) and not hasattr(value, "__array_interface__")
 
 
+def listed_samples(batch: Any) -> int | None:
+    """The number of samples of a batch that has a dict for each, as for detection, or of a batch of graphs."""
+    for part in batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, _SEQUENCES) else ():
+        if type(part) in _SEQUENCES and part and all(isinstance(item, Mapping) for item in part):
+            return len(part)
+    return getattr(batch, "num_graphs", None) if hasattr(type(batch), "num_graphs") else None
+
+
 def batch_size(batch: Any) -> int | None:
-    """The number of samples: the first dimension of the first tensor that has one."""
+    """The number of samples: the first dimension of the first tensor that has one, unless it lists them."""
+    if (listed := listed_samples(batch)) is not None:
+        return listed
     sizes: list[int] = []
 
     def measure(leaf: Any) -> Any:

@@ -1,11 +1,13 @@
 """Epochs of batches: where the epoch stands, and which batch is its last on every rank."""
 
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from camshaft.common.notices import warn
 from camshaft.data import inspection
+from camshaft.data.loader import drawing_for
 from camshaft.data.reader import END, warn_inexact
 from camshaft.data.resuming import reader_for
 from camshaft.distributed.collectives import add_up, gather_json
@@ -46,6 +48,7 @@ class Feed:
         #: Whether a rank that has no batch at all gets END as its filler, and no error.
         self.may_idle = False
         self._any_batch: Any = END
+        self._waiting: deque[tuple[Any, bool]] = deque()
 
     def expected_length(self) -> int | None:
         """The iterations in a whole epoch. Collective."""
@@ -62,6 +65,8 @@ class Feed:
         if self.epoch_length is not None:
             self.length = self.epoch_length
             return
+        if not self.reader.is_open:
+            self.reader.set_epoch()  # a sampler that packs its batches anew may have another length then
         lengths = gather_json(self.layout, self.reader.left())
         left = self._common(lengths)
         self.length = None if left is None else self.done + left
@@ -74,11 +79,18 @@ class Feed:
         return self.length is None
 
     @property
+    def at_end(self) -> bool:
+        """Whether the batch that was handed out last is the epoch's last."""
+        return self.done == self.length
+
+    @property
     def upcoming(self) -> Any:
         return None if self.reader.upcoming is END else self.reader.upcoming
 
     def has_next(self) -> bool:
         """Whether this rank has another batch of a stream."""
+        if self._waiting:
+            return True
         if not self.reader.is_open:
             self._open()
         return self.reader.upcoming is not END if self.reader.ahead else bool(self.reader.left())
@@ -95,7 +107,28 @@ class Feed:
         if self.layout.rank == 0:
             warnings.warn(f"uneven='stop' ends the epoch with the shortest rank and drops {what}.", stacklevel=2)
 
+    def read_window(self, batches: int) -> list[tuple[Any, bool]]:
+        """Read up to this many of the epoch's batches, each with whether it is a filler. Collective.
+
+        `next` then hands them out in turn.
+        """
+        done, read = self.done, list[tuple[Any, bool]]()
+        while len(read) < batches and not self.at_end:
+            read.append((self.next(), self.filler))
+            self.settle_now()
+        self.done, self._waiting = done, deque(read)
+        return read
+
+    def settle_now(self) -> None:
+        """Find out with a collective of its own whether a stream's epoch ends here."""
+        if self.is_open_stream:
+            more = float(self.has_next())
+            self.settle(int(more if self.layout.world_size == 1 else add_up(self.layout, [more])[0]))
+
     def next(self) -> Any:
+        if self._waiting:
+            (batch, self.filler), self.done = self._waiting.popleft(), self.done + 1
+            return batch
         reader = self.reader
         if not reader.is_open:
             self._open()
@@ -172,6 +205,7 @@ class Feed:
         data = self.reader.data
         if earlier is not None and earlier.seeks and earlier.reader.data is data:
             if position is None:
+                earlier.reader.reopen()
                 return earlier
             if inspection.is_one_shot(data):
                 if position["reader"]["taken"] != earlier.reader.taken:
@@ -184,6 +218,11 @@ class Feed:
                 warn(f"The run goes on with another data object, of which it skips {earlier.done} batches.")
             self.skip_to(earlier.reader.passes if earlier.seeks else 0, earlier.done)
         return self
+
+    def take_over(self, earlier: "Feed") -> None:
+        """A new run on an iterator that an earlier run has read ahead begins with that batch."""
+        if earlier.seeks and earlier.reader.data is self.reader.data and inspection.is_one_shot(self.reader.data):
+            self.reader.first = earlier.reader.upcoming
 
     def _seek(self, position: dict[str, Any]) -> None:
         saved = position["reader"]
@@ -205,11 +244,11 @@ def whole_pass(data: Any, layout: Layout, *, may_idle: bool) -> Iterator[tuple[A
     feed.may_idle = may_idle
     feed.measure()
     while True:
-        if feed.is_open_stream:
-            more = float(feed.has_next())
-            feed.settle(int(more if layout.world_size == 1 else add_up(layout, [more])[0]))
-        if feed.done == feed.length:
-            break
-        if (batch := feed.next()) is not END:
+        with drawing_for("validation"):  # not across the yield, after which the caller may never come back
+            feed.settle_now()
+            if feed.at_end:
+                break
+            batch = feed.next()
+        if batch is not END:
             yield batch, feed.filler
     feed.end_epoch()

@@ -4,6 +4,8 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,21 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 from camshaft.data import randomness
 from camshaft.distributed.layout import current_layout
 
-#: The epoch, the position of the first sample in it, and the samples' indices.
-Order = tuple[int, int, list[int]]
+#: What the pass's draws are seeded by, the position of the first sample in the pass, and the samples' indices.
+Order = tuple[int | str, int, list[int]]
 
 _DECIDED_HERE = ("sampler", "batch_sampler", "generator", "in_order")
+_purpose: ContextVar[str] = ContextVar("purpose", default="")
+
+
+@contextmanager
+def drawing_for(purpose: str) -> Iterator[None]:
+    """Meanwhile a `Loader` seeds its samples apart, or held-out data that is synthesised would be the training's."""
+    token = _purpose.set(purpose)
+    try:
+        yield
+    finally:
+        _purpose.reset(token)
 
 
 class Loader:
@@ -113,7 +126,8 @@ class Dealer:
         passes.epoch, passes.chosen_epoch = epoch + 1, None
         # RandomState's stream is frozen, so a checkpoint means the same order under any numpy.
         indices = np.random.RandomState([loader.seed, epoch]).permutation(total) if loader.shuffle else np.arange(total)
-        passes.orders.epoch, passes.orders.indices, passes.orders.starts = epoch, indices, self._starts(start)
+        passes.orders.epoch = f"{_purpose.get()} {epoch}" if _purpose.get() else epoch
+        passes.orders.indices, passes.orders.starts = indices, self._starts(start)
         return iter(passes.workers)
 
     def chosen_epoch(self, otherwise: int) -> int:
@@ -147,7 +161,7 @@ class Dealer:
 class _Orders:
     """The sampler. Persistent workers keep this one object, so each pass refills it."""
 
-    epoch: int
+    epoch: int | str
     indices: Any
     starts: range
 
@@ -175,7 +189,7 @@ class _Batches:
             raise AttributeError(name)
         return getattr(self.dataset, name)
 
-    def _load(self, epoch: int, first: int, indices: list[int]) -> Any:
+    def _load(self, epoch: int | str, first: int, indices: list[int]) -> Any:
         samples = []
         for position, index in enumerate(indices, first):
             randomness.seed_host(randomness.derive_seed(self.seed, epoch, position))

@@ -55,7 +55,10 @@ class BatchReader:
         self.taken = 0
         self.is_open = False
         self.upcoming: Any = END
+        #: A batch that has been taken from the data already.
+        self.first: Any = END
         self._iterator: Iterator[Any] | None = None
+        self._told: int | None = None
         self._isolated = self.ahead and not isinstance(data, Loader | list | tuple)
         self._own_random: randomness.RandomState | None = None
 
@@ -71,8 +74,14 @@ class BatchReader:
         """Whether the pass has one more round, in which only other ranks get a batch."""
         return False
 
+    def set_epoch(self) -> None:
+        """Tell the data which pass comes next, once."""
+        if self._told != self.passes:
+            inspection.set_epoch(self.data, self.passes)
+            self._told = self.passes
+
     def open(self) -> None:
-        inspection.set_epoch(self.data, self.passes)
+        self.set_epoch()
         self.is_open = True
         if self._isolated:
             seed = int(torch.randint(2**62, (), device="cpu"))
@@ -86,7 +95,13 @@ class BatchReader:
         with self._drawing():
             self._iterator = self._iterate()
         if self.ahead:
-            self.upcoming = self._read()
+            self.upcoming, self.first = self._read() if self.first is END else self.first, END
+
+    def reopen(self) -> None:
+        """Go back to the place in a pass whose iterator has been released."""
+        if self.is_open and self._iterator is None:
+            self._told = None
+            self._skip(self.taken)
 
     def next(self) -> Any:
         if self.ahead:

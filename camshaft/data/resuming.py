@@ -51,8 +51,12 @@ class LoaderReader(BatchReader):
     def sits_out(self) -> bool:
         return not self.left() and self._dealer.rounds_left(self._samples_done()) > 0
 
+    def set_epoch(self) -> None:
+        """Its length is the same in every pass, so `open` tells it, after the user has had their say."""
+
     def open(self) -> None:
         self.passes = self._dealer.chosen_epoch(otherwise=self.passes)
+        self.data.set_epoch(self.passes)
         super().open()
 
     def close(self) -> None:
@@ -82,6 +86,7 @@ class LoaderReader(BatchReader):
             self._start()
 
     def _skip(self, batches: int) -> None:
+        self.data.set_epoch(self.passes)
         self._seek({"order": self._order(), "samples": self._dealer.samples_in(batches)})
 
 

@@ -22,7 +22,7 @@ from .ranks.tensor_parallel import TensorParallel
 from .schedule import Schedule
 from .seed import Seed
 from .throughput import Throughput
-from .to_device import ToDevice
+from .to_device.handler import ToDevice
 from .validate.handler import Validate, ValidationSet
 from .warmup_cosine import WarmupCosine
 

@@ -34,4 +34,5 @@ class ClipGradients(Handler):
             window.scale_gradients(norm.add(1e-6).reciprocal_().mul_(self.max_norm).clamp_(max=1.0))
         elif self.max_value is not None:
             for gradient in window.gradients():
-                gradient.clamp_(-self.max_value, self.max_value)
+                # Taking the norm has summed a sparse gradient's entries for each index.
+                (gradient._values() if gradient.is_sparse else gradient).clamp_(-self.max_value, self.max_value)

@@ -102,7 +102,7 @@ class WarmupCosine(Handler):
     @on(Events.ITERATION_STARTED, phase=Phase.PLAN)
     def check_plan(self, engine: Engine) -> None:
         total = run_of(engine).state.total_steps
-        if self.total_steps is None and total != self._planned:
+        if self.total_steps is None and total not in (None, self._planned):
             warn(
                 f"The data has changed the run's length to {total} steps, but {self.name} was planned for "
                 f"{self._total}, and cannot follow. Pass it the true total_steps."

@@ -80,6 +80,10 @@ class Run:
         """The attached handlers, in order of name."""
         return sorted((handler for handler, _ in self._controller.attached), key=lambda handler: handler.name)
 
+    def handlers_with(self, method: str) -> list[Any]:
+        """Return the handlers whose class defines an optional method, such as "offered_scores"."""
+        return [handler for handler in self.handlers if callable(getattr(type(handler), method, None))]
+
     def claimant(self, claim: str) -> Handler | None:
         """Return the handler that has made a claim, or None."""
         return next((handler for handler, needs in self._controller.attached if claim in needs.claims), None)
@@ -133,9 +137,8 @@ class Run:
 
     def publish(self, topic: str, values: Mapping[str, Any], step: int | None = None) -> None:
         """Give values to every handler that has `on_publish`, and so to the sinks. `step` defaults to the current."""
-        for handler in self.handlers:
-            if hasattr(handler, "on_publish"):
-                handler.on_publish(topic, self.state.step if step is None else step, values)
+        for handler in self.handlers_with("on_publish"):
+            handler.on_publish(topic, self.state.step if step is None else step, values)
 
     def report_validation(self, scores: Mapping[str, Any]) -> None:
         """Make scores this iteration's validation. Call it on all ranks, at Phase.VALIDATE of ITERATION_COMPLETED."""

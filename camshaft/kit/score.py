@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from camshaft.common.notices import warn
 from camshaft.common.options import check_choice, suggest
+from camshaft.distributed.collectives import gather_json
 from camshaft.kit.every import Every
 from camshaft.kit.run import Run
 
@@ -64,10 +66,15 @@ class Score:
                 run.stop_and_raise(self._unknown(reader, list(state.metrics)))
             return None
         try:
-            return float(value)
+            number = float(value)
         except (TypeError, ValueError, RuntimeError):
             run.stop_and_raise(ValueError(f"{reader} needs {self.metric!r} to be a single number."))
             return None
+        listed = any(self.metric in offer.names for offer in own)  # all ranks are sure to have such a one
+        first, *others = gather_json(state.layout, number) if listed else [number]
+        if any(not math.isclose(other, first, rel_tol=1e-9) and not math.isnan(other * first) for other in others):
+            warn(f"The ranks report different values of {self.metric}, so {reader} goes by the first rank's.")
+        return float(first)
 
     def improves(self, value: float, best: float | None, margin: float = 0.0) -> bool:
         """Return whether `value` beats `best` by more than `margin`. NaN never does."""
@@ -83,7 +90,7 @@ class Score:
 
 
 def _offers(run: Run) -> list[Scores]:
-    return [handler.offered_scores() for handler in run.handlers if hasattr(handler, "offered_scores")]
+    return [handler.offered_scores() for handler in run.handlers_with("offered_scores")]
 
 
 def _sources(run: Run, metric: str) -> list[Scores]:

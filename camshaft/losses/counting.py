@@ -1,45 +1,123 @@
-"""Counting the targets that a loss function's mean is over."""
+"""Counting the targets that a mean is over, and warning where that cannot be done."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from camshaft.data.batches import batch_size, host_copy
+from camshaft.common.notices import warn
+from camshaft.data.batches import batch_size, listed_samples
 from camshaft.losses.loss import IGNORED, RETURN_A_COUNT, on_host
 from camshaft.losses.means import Number
+from camshaft.losses.reductions import Part, Samples, count_classes, parts_of
 
-#: For each tensor of class weights: its version, and its values on the host.
-_class_weights: Any = WeakIdKeyDictionary()
+_COUNTS_LINE = (
+    'return a dict of means and pass TrainStep(..., counts=lambda batch: {"name": its number of targets, ...})'
+)
 
 
-def count_targets(loss_fn: Any, target: Any, batch: Any) -> Number:
+def guess_count(loss_fn: Any, target: Any, batch: Any) -> Number:
+    """From the target alone, for a loss whose graph is hidden or tells nothing."""
     if hasattr(type(loss_fn), "count_targets"):
         return on_host(loss_fn.count_targets(target))
     if not isinstance(target, Tensor):
-        size = batch_size(target) or batch_size(batch)
+        size = listed_samples((target,)) or batch_size(target) or batch_size(batch)
         if size is None and not isinstance(target, list | tuple):
             raise ValueError(f"The batch holds no tensor whose size could be counted: {RETURN_A_COUNT}.")
         return len(target) if size is None else size
     classes = isinstance(loss_fn, (nn.CrossEntropyLoss, nn.NLLLoss))
     if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
         return target.numel() // target.shape[1] if classes and target.ndim > 1 else target.numel()
-    ignored = loss_fn.ignore_index if classes else IGNORED
-    if not target.is_cpu:
-        target = host_copy(target)
-    if classes and loss_fn.weight is not None:
-        kept = target != ignored
-        weights = _host_weights(loss_fn.weight) if target.is_cpu else loss_fn.weight
-        return on_host((weights[target.long() * kept] * kept).sum())
-    if target.is_cpu:
-        return int(np.count_nonzero(target.numpy() != ignored))
-    return torch.count_nonzero(target != ignored)
+    return count_classes(target, *((loss_fn.ignore_index, loss_fn.weight) if classes else (IGNORED, None)))
 
 
-def _host_weights(weights: Tensor) -> Tensor:
-    if _class_weights.get(weights, [None])[0] != weights._version:
-        _class_weights[weights] = weights._version, weights.detach().to("cpu", torch.float64, copy=True)
-    copy: Tensor = _class_weights[weights][1]
-    return copy
+class Counter:
+    """Takes each count from the reduction that the loss ran, and compares the batches that are weighed together."""
+
+    def __init__(self, said: set[str], *, from_batch: int = 1) -> None:
+        """`said` holds the run's warnings. A loss's only batch is weighed against none, so `from_batch` may be 2."""
+        #: Whether this loss's batches are weighed against each other, so that a wrong count would matter.
+        self.matters = True
+        self._said, self._from_batch, self._batches = said, from_batch, 0
+        self._first_shares: dict[int, list[float]] = {}
+        self._lengths: set[tuple[Number, int]] = set()
+
+    def count(self, values: Sequence[Tensor], loss_fn: Any, target: Any, batch: Any, *, as_one: bool) -> list[Number]:
+        """Return the count of each of a loss's means. With `as_one`, they get one weight, so must be in proportion."""
+        if hasattr(type(loss_fn), "count_targets"):
+            return [guess_count(loss_fn, target, batch)] * len(values)
+
+        def samples() -> Samples:
+            return Samples(batch_size(batch), listed_samples(batch) is not None)
+
+        groups = [parts_of(value, samples) for value in values]
+        counts = list(map(_main_count, groups, values))
+        known = next((count for count in counts if count is not None), None)
+        if self.matters and not self._said:
+            self._batches += 1
+            if known is None or any(_is_unknown(part) for parts in groups for part in parts):
+                self._warn(
+                    f"camshaft cannot tell how many targets the loss is a mean over, and guesses. To say, {_ANY}."
+                )
+            elif len(groups) == 1 and len(groups[0]) == 1 and not self._first_shares:
+                self._check_that_it_follows_the_batch(groups[0][0], target)
+            else:
+                self._check_proportions([[part for parts in groups for part in parts]] if as_one else groups)
+        if known is None:
+            known = guess_count(loss_fn, target, batch)
+        return [known if count is None else count for count in counts]
+
+    def _check_proportions(self, groups: list[list[Part]]) -> None:
+        # Reading a count waits for its device, so that is done ever more rarely.
+        if self._batches.bit_count() > 1 and any(isinstance(p.count, Tensor) for parts in groups for p in parts):
+            return
+        for index, parts in enumerate(groups):
+            counts = [float(part.count) for part in parts if part.kind != "sum"]
+            if not any(counts):
+                continue
+            shares = [count / sum(counts) for count in counts] + [float(p.count) for p in parts if p.kind == "sum"]
+            first = self._first_shares.setdefault(index, shares)
+            if len(shares) != len(first) or not np.allclose(shares, first, rtol=1e-5, atol=0):
+                self._warn(
+                    "The loss adds up means whose counts are not in proportion from batch to batch, so one weight "
+                    f"for a batch cannot be right for all of them. To give each its own count, {_COUNTS_LINE}."
+                )
+
+    def _check_that_it_follows_the_batch(self, part: Part, target: Any) -> None:
+        if part.kind == "mean" and isinstance(target, Tensor) and target.ndim and len(self._lengths) < 8:
+            self._lengths.add((part.count, target.shape[0]))
+            if len(self._lengths) > 1 and len({count for count, _ in self._lengths}) == 1 and self._batches > 2:
+                self._warn(
+                    f"The loss is a mean over {part.count} values however many samples a batch has, so batches of "
+                    f"other sizes get the same weight. If that is wrong, {_ANY}."
+                )
+
+    def _warn(self, text: str) -> None:
+        if self._batches >= self._from_batch and not self._said:
+            self._said.add(text)
+            warn(text)
+
+
+_ANY = f"{RETURN_A_COUNT}, or pass TrainStep(..., counts=lambda batch: that number)"
+
+
+def _is_unknown(part: Part) -> bool:
+    return part.kind == "unknown" or (part.kind == "sum" and bool(part.count == -1))
+
+
+def _main_count(parts: list[Part], value: Tensor) -> Number | None:
+    """Beside an auxiliary mean, the cross-entropy is the loss that matters most."""
+    main = None
+    for part in parts:
+        if part.kind == "classes":
+            return part.count
+        if main is None and part.kind in ("mean", "quotient"):
+            main = part
+    if main is None or main.kind != "quotient" or len(parts) > 1:
+        return None if main is None else main.count
+    # A sum over nothing is often divided by max(count, 1), or by count + 1e-8.
+    if isinstance(main.count, Tensor):
+        return main.count * ((main.count > 1) | (value.detach() != 0))
+    return 0 if main.count <= 1 and value.is_cpu and not value.item() else main.count

@@ -1,19 +1,17 @@
 """A mean, and how many targets it is over."""
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from camshaft.common.notices import warn
 from camshaft.losses.means import Number
 
-LossFunction = Callable[[Any, Any], "Tensor | Loss"]
+LossFunction = Callable[[Any, Any], Any]
 
 IGNORED = -100
-_NODES_SEARCHED = 16
 _SUM = 2  # torch's number for reduction="sum"
 RETURN_A_COUNT = "return camshaft.Loss(mean, count=the number of targets that it is over)"
 
@@ -51,33 +49,36 @@ def _not_a_mean(reduction: str) -> ValueError:
     )
 
 
-def check_first_result(loss_fn: Any, result: Any) -> None:
+def check_first_result(result: Any) -> None:
     """A lambda or a wrapper hides its options, but the autograd graph remembers them."""
     if isinstance(result, Loss) and result.count is not None:
         return
     last = getattr(result.value if isinstance(result, Loss) else result, "grad_fn", None)
     if getattr(last, "_saved_reduction", None) == _SUM:
         raise _not_a_mean("sum")
-    if isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) or hasattr(type(loss_fn), "count_targets"):
-        return
-    nodes = [last]
-    for node in itertools.islice(nodes, _NODES_SEARCHED):  # the list grows: breadth first
-        nodes += [parent for parent, _ in getattr(node, "next_functions", ()) if parent is not None]
-        if hasattr(node, "_saved_ignore_index") and _counts_otherwise(node):
-            warn(
-                "The loss function has an ignore_index or class weights that camshaft cannot see, so batches "
-                f"would get the wrong weights. Pass an nn.CrossEntropyLoss itself, or {RETURN_A_COUNT}."
-            )
-            return
 
 
-def _counts_otherwise(node: Any) -> bool:
-    return node._saved_ignore_index % 2**64 != IGNORED % 2**64 or getattr(node, "_saved_weight", None) is not None
+def own_loss(output: Any, target: Any) -> Any:
+    """The loss function of a model that computes its own."""
+    loss = output if isinstance(output, Tensor | Loss) else getattr(output, "loss", None)
+    if loss is None and isinstance(output, Mapping):
+        scalars = bool(output) and all(isinstance(value, Tensor) and value.ndim == 0 for value in output.values())
+        loss = output if scalars else output.get("loss")
+    if loss is None or (isinstance(loss, Tensor) and loss.numel() != 1):
+        raise ValueError(
+            f"With no loss_fn, the model must return a scalar, an output with a `loss`, or a dict of scalars, but its "
+            f"{type(output).__name__} is none of these. Put the labels in the batch, or pass a loss_fn. If the model "
+            "returns a loss only in train mode, set that mode in ValidationSet(data, forward=...)."
+        )
+    return loss
 
 
 def scalar(value: Any, what: str) -> Tensor:
     if isinstance(value, Tensor) and value.numel() == 1:
-        return value if value.ndim == 0 else value.reshape(())
+        if value.ndim == 0:
+            return value
+        with torch.enable_grad():  # in a validation too, the count is read from the graph
+            return value.reshape(())
     found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
     raise ValueError(f"{what} must be a scalar tensor, but it is {found}. Return a mean, or a camshaft.Loss.")
 

@@ -1,7 +1,7 @@
 """Count-weighted means that stay on the device until they are read."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ Number = Tensor | float
 Totals = dict[str, list[float]]
 
 _LONGEST_LIST = 256
+_PART = "\x1f"  # between the name of a sum and that of one of its parts
 
 
 class Means:
@@ -22,28 +23,36 @@ class Means:
     `Means(means.totals())` is a copy, so `totals()` is what to save.
     """
 
+    _longest = _LONGEST_LIST
+
     def __init__(self, totals: Totals | None = None) -> None:
         # A name, a value, what to multiply it by, and the count that it stands for.
         self._entries: list[tuple[str, Number, Number, Number]] = []
         if totals:
             self._entries = [(name, total, 1, count) for name, (total, count) in totals.items()]
 
-    def add(self, values: Mapping[str, Number], count: Number) -> None:
-        """Add values that are each a mean over `count` targets."""
-        if isinstance(count, Tensor) or count:
-            for name, value in values.items():
-                self._entries.append((name, value, count, count))
-            if len(self._entries) > _LONGEST_LIST:
-                self._fold()
+    def add(self, values: Mapping[str, Number], count: Number, *, part_of: str | None = None) -> None:
+        """Add values that are each a mean over `count` targets. The mean named `part_of` is the sum of its parts'."""
+        if isinstance(count, Tensor):  # a mean over no targets is NaN, and the host cannot know of it
+            values = {name: torch.where(count > 0, value, 0) for name, value in values.items()}
+        elif not count:
+            return
+        for name, value in values.items():
+            self._entries.append((name, value, count, count))
+            if part_of is not None:
+                self._entries.append((f"{part_of}{_PART}{name}", value, count, count))
+        if len(self._entries) > self._longest:
+            self._fold()
 
     def merge(self, other: Self, prefix: str = "") -> None:
         """Add all that `other` holds, with `prefix` before each name."""
         self._entries += [(prefix + name, *rest) for name, *rest in other._entries] if prefix else other._entries  # type: ignore[misc]
-        if len(self._entries) > _LONGEST_LIST:
+        if len(self._entries) > self._longest:
             self._fold()
 
     def _fold(self) -> None:
         self._entries = [(name, total, 1, count) for name, (total, count) in self._sums().items()]
+        self._longest = 2 * len(self._entries) + _LONGEST_LIST
 
     def _sums(self) -> dict[str, tuple[Number, Number]]:
         sums: dict[str, tuple[Number, Number]] = {}
@@ -62,17 +71,17 @@ class Means:
 
     def on_device(self) -> dict[str, Number]:
         """This rank's means, without waiting for the device."""
-        return self._if_single() or {name: total / count for name, (total, count) in self._sums().items()}
+        return _summed(self._if_single() or {name: total / count for name, (total, count) in self._sums().items()})
 
     def over_ranks(self, layout: Layout) -> dict[str, float]:
         """Read the means. Collective. A name with no targets anywhere is left out."""
         if layout.world_size == 1 and (single := self._if_single()):
-            return {name: float(value) for name, value in single.items()}
+            return _summed({name: float(value) for name, value in single.items()})
         totals, *others = gather_json(layout, self.totals())
         for name, (total, count) in (pair for other in others for pair in other.items()):
             before = totals.get(name, (0.0, 0.0))
             totals[name] = [before[0] + total, before[1] + count]
-        return {name: total / count for name, (total, count) in totals.items() if count}
+        return _summed({name: total / count for name, (total, count) in totals.items() if count})
 
     def totals(self) -> Totals:
         totals: Totals = {}
@@ -81,6 +90,16 @@ class Means:
             pair[0] += float(value) * float(weight)
             pair[1] += float(count)
         return totals
+
+
+def _summed(means: dict[str, Any]) -> dict[str, Any]:
+    if _PART not in "".join(means):
+        return means
+    sums: dict[str, Any] = {}
+    for name, mean in means.items():
+        whole = name.partition(_PART)[0]
+        sums[whole] = sums[whole] + mean if whole in sums else mean
+    return sums
 
 
 def _wide(value: Number) -> Number:

@@ -1,6 +1,7 @@
 import copy
 import functools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -159,3 +160,10 @@ def test_planning_leaves_nothing_hollow_in_a_cache():
     options = {"forward": forward, "loss": nn.functional.cross_entropy, "use_warmup_cosine": False}
     quiet(model, torch.optim.SGD, [{"x": x, "y": y} for x, y in DATA], learning_rate=0.1, **options).train()
     assert_same(model, plain_tokens(DATA), 1e-12)
+
+
+def test_off_the_main_thread_it_trains_and_saves_with_a_notice(capsys):
+    trainer = AutoTrainer(token_model(), torch.optim.AdamW, batched(token_samples(4), 2), checkpoint_dir="run")
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(trainer.train).result().step == 2
+    assert Path("run/step_00000002").is_dir() and "Only the main thread gets signals" in capsys.readouterr().err

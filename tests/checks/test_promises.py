@@ -53,8 +53,8 @@ class Noise(nn.Module):
         return x + torch.randn(())
 
 
-def mean_of_sequence_means(logits, targets):
-    return torch.stack([F.cross_entropy(*pair) for pair in zip(logits, targets, strict=True)]).mean()
+def means_over_two_counts(logits, targets):
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten()) + logits.square().mean()
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def mean_of_sequence_means(logits, targets):
     [
         ({"middle": lambda: nn.BatchNorm1d(6)}, "BatchNorm (1)"),
         ({"middle": Centered}, "other samples"),
-        ({"loss_fn": mean_of_sequence_means}, "wrong count"),
+        ({"loss_fn": means_over_two_counts}, "counts=lambda batch: {name: count}"),
         ({"middle": Noise}, "random numbers"),
     ],
 )

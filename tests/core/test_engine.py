@@ -5,11 +5,12 @@ import weakref
 
 import pytest
 import torch
+from ignite.engine import Engine as StockEngine
 from torch.utils.data import DataLoader
 
 from camshaft import Engine, Events, Every
 from camshaft.data.randomness import seed_host
-from camshaft.handlers import Accumulate, ClipGradients, EventBus, Validate
+from camshaft.handlers import Accumulate, Checkpoint, ClipGradients, EventBus, Validate
 from tests.support import (
     Augmented,
     Stream,
@@ -186,3 +187,41 @@ def test_importing_loads_nothing_optional():
     code = "import sys, camshaft, camshaft.sinks, camshaft.ensemble, camshaft.checks; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"mlflow", "wandb", "tensorboard", "xarray", "matplotlib", "transformers", "torchmetrics"} & set(loaded)
+
+
+class Packed:
+    """A batch sampler that packs 12 samples into another number of batches in each epoch."""
+
+    calls = batches = ()
+
+    def set_epoch(self, epoch):
+        self.calls, self.batches = (*self.calls, epoch), torch.arange(12).tensor_split([4, 6, 2][epoch])
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        return (batch.tolist() for batch in self.batches)
+
+
+@pytest.mark.parametrize("kind", [Engine, StockEngine])
+@pytest.mark.parametrize("stops", [(), (4, 7)])
+def test_a_length_that_changes_in_set_epoch_is_followed(kind, stops):
+    seen = []
+    for stop in (*stops, 99):
+        engine, _ = weight_engine(Checkpoint("run"), kind=kind)
+        stop_at(engine, stop)
+        seen.append(record(engine, Events.ITERATION_STARTED, lambda state: state.batch[0].tolist()))
+        (sampler := Packed()).batches = [None] * 4
+        state = engine.run(DataLoader([(float(n), 0.0) for n in range(12)], batch_sampler=sampler), max_epochs=3)
+    assert [sample for part in seen for batch in part for sample in batch] == list(range(12)) * 3
+    assert state.total_steps == state.step == 12 and (stops or sampler.calls == (0, 1, 2))
+
+
+@pytest.mark.parametrize("kind", [Engine, StockEngine])
+def test_runs_on_one_generator_lose_no_batch_to_reading_ahead(kind):
+    engine, _ = weight_engine(Accumulate(1), kind=kind)
+    data, seen = (gradients(n) for n in range(9)), record(engine, Events.ITERATION_STARTED, lambda s: s.batch[0].item())
+    for _ in range(3):
+        engine.run(data, epoch_length=2)
+    assert seen == list(range(6))

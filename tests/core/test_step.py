@@ -1,14 +1,28 @@
+import warnings
+from collections import UserDict
+from collections.abc import Mapping, MutableMapping
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from camshaft import Engine, Events, Loss, TrainStep
-from camshaft.handlers import Accumulate
-from camshaft.losses.counting import count_targets
-from tests.support import assert_same, batched, plain_tokens, plain_training, token_loss, token_model, token_samples
+from camshaft import Engine, Events, Every, Loss, TrainStep
+from camshaft import handlers as h
+from camshaft.handlers import Accumulate, ToDevice
+from camshaft.losses.counting import guess_count
+from tests.support import (
+    assert_same,
+    batched,
+    plain_tokens,
+    plain_training,
+    stop_at,
+    token_loss,
+    token_model,
+    token_samples,
+)
 
 DATA = batched(token_samples(6), 3)
 
@@ -77,10 +91,11 @@ def test_modes_are_left_alone_and_a_model_in_eval_mode_is_warned_of():
         (nn.CrossEntropyLoss(), torch.full((3, 4), 0.25), 3),
         (None, {"boxes": torch.zeros(7, 4)}, 7),
         (None, None, 5),
+        (None, [{"boxes": torch.zeros(7, 4)}] * 2, 2),
     ],
 )
 def test_counts(loss_fn, target, count):
-    assert count_targets(loss_fn, target, (torch.zeros(5, 2), target)) == count
+    assert guess_count(loss_fn, target, (torch.zeros(5, 2), target)) == count
 
 
 @pytest.mark.parametrize(
@@ -102,14 +117,6 @@ def test_bad_losses(loss_fn, message):
         engine_with(loss_fn)[0].run(DATA)
 
 
-@pytest.mark.parametrize(("wrap", "smoothing"), [(lambda loss: loss, 0), (Loss, 0), (lambda loss: 2 * loss, 0.1)])
-def test_an_ignore_index_hidden_in_a_lambda_is_warned_of(wrap, smoothing):
-    options = {"ignore_index": 0, "label_smoothing": smoothing}
-    engine, _ = engine_with(lambda p, y: wrap(F.cross_entropy(p.flatten(0, 1), y.flatten().clamp(0), **options)))
-    with pytest.warns(UserWarning, match="ignore_index"):
-        engine.run(DATA)
-
-
 def test_an_optimizer_over_another_model():
     with pytest.raises(ValueError, match="4 of the optimizer's 4 parameters"):
         TrainStep(token_model(), torch.optim.SGD(token_model().parameters(), lr=1), token_loss)
@@ -119,3 +126,91 @@ def test_an_optimizer_over_another_model():
 def test_a_batch_that_is_no_pair(batch):
     with pytest.raises(TypeError, match="Pass forward="):
         engine_with(token_loss)[0].run([batch])
+
+
+class Entries(Mapping):
+    def __init__(self, **entries):
+        self.entries = entries
+
+    def __getitem__(self, key):
+        return self.entries[key]
+
+    def __iter__(self):
+        return iter(self.entries)
+
+    def __len__(self):
+        return len(self.entries)
+
+
+class Changeable(Entries, MutableMapping):
+    def __setitem__(self, key, value):
+        self.entries[key] = value
+
+    __delitem__ = None
+
+
+class Nested(Changeable):
+    def __init__(self, **entries):
+        self.store = SimpleNamespace(entries=entries)
+
+    entries = property(lambda self: self.store.entries)
+
+
+@pytest.mark.parametrize("kind", [Entries, Changeable, Nested, UserDict])
+def test_a_mapping_class_of_the_users_is_never_changed_in_place(kind):
+    batches = [kind(x=x.float(), y=y) for x, y in DATA]
+    engine, model = engine_with(
+        lambda p, y: token_loss(p["logits"], y), forward=lambda m, b: (kind(logits=m(b["x"])), b["y"])
+    )
+    output = engine.attach(ToDevice("cpu", torch.float64)).run(batches).output["y_pred"]
+    assert_same(model, plain_tokens([(x.float().double(), y) for x, y in DATA]))
+    assert type(output) is kind and not output["logits"].requires_grad and batches[0]["x"].dtype == torch.float32
+
+
+def test_an_optimizers_own_zero_grad_is_called_before_each_window():
+    class Counting(torch.optim.SGD):
+        calls = 0
+
+        def zero_grad(self):
+            self.calls += 1
+
+    model = token_model()
+    optimizer = Counting(model.parameters(), lr=0.1)
+    Engine(TrainStep(model, optimizer, token_loss)).attach(Accumulate(2)).run(batched(token_samples(6), 1))
+    assert optimizer.calls == 3
+    assert_same(model, plain_tokens(batched(token_samples(6), 2)), 1e-12)
+
+
+def test_a_trained_block_in_eval_mode_is_warned_of_and_a_frozen_one_or_a_single_layer_is_not():
+    model = nn.Sequential(token_model(), nn.Dropout())
+    engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), token_loss))
+    model[0].eval()
+    with pytest.warns(UserWarning, match=r"model's 0 is in eval mode.*model\.train\(\)"):
+        engine.run(DATA)
+    model.train().insert(0, nn.Sequential(nn.Linear(4, 4).double().requires_grad_(False)).eval())[1][0].eval()
+    with warnings.catch_warnings(action="error"):
+        engine.run(DATA)
+
+
+def test_a_long_run_of_skips_is_warned_of_with_its_reason():
+    engine, _ = engine_with(token_loss)
+    engine.add_event_handler(Events.STEP_STARTED(once=2), lambda: engine.state.window.skip("step 2 is bad"))
+    with pytest.warns(UserWarning, match="in a row were skipped, the last because step 2 is bad") as caught:
+        engine.run(DATA, max_epochs=20)
+    assert [str(each.message)[:2] for each in caught] == ["16", "32"]
+
+
+@pytest.mark.parametrize("clip", [{"max_norm": 0.1}, {"max_value": 0.01}])
+def test_sparse_gradients_go_through_every_handler_as_dense_ones_do(clip):
+    def run(sparse, folder, stop=99):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(4, 3, sparse=sparse), nn.Linear(3, 5))
+        data = [(torch.randint(3, (2, 6)), y) for _, y in batched(token_samples(12), 2)]
+        engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), 0.5, 0.9), token_loss))
+        engine.attach(h.ClipGradients(**clip), Accumulate(2), h.MixedPrecision("fp16"), h.GuardNonFinite(), h.EMA())
+        stop_at(engine.attach(h.EventBus(when=Every(steps=1)), h.Checkpoint(folder), h.Validate(data)), stop)
+        engine.run(data)
+        return model
+
+    run(True, "sparse", 1)
+    assert_same(run(True, "sparse"), run(False, "dense"), 1e-6)

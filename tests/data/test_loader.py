@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from camshaft import Events, Loader
-from camshaft.handlers import Checkpoint
+from camshaft.handlers import Checkpoint, Validate
 from tests.support import record, weight_engine
 
 
@@ -81,3 +81,19 @@ def test_the_engine_follows_an_epoch_that_the_user_chose():
     loader.set_epoch(1)
     assert torch.equal(engine.run(loader).batch[0], two_epochs()[1])
     assert torch.equal(engine.run(loader).batch[0], two_epochs()[0])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_synthesised_validation_samples_are_not_the_trainings_and_are_the_same_each_time(workers):
+    class Synthesised(list):
+        def __getitem__(self, index):
+            return torch.rand(()), 0.0
+
+    engine, _ = weight_engine(Validate(Loader(Synthesised(range(8)), 8, num_workers=workers)))
+    trained, validated = (
+        record(engine, event, lambda state: set(state.batch[0].tolist()))
+        for event in (Events.FORWARD_STARTED, Events.VALIDATION_FORWARD_STARTED)
+    )
+    engine.run(Loader(Synthesised(range(8)), 8), max_epochs=2)
+    assert validated[0] == validated[1] and not validated[0] & (trained[0] | trained[1])
+    assert trained[0] == set(next(iter(Loader(Synthesised(range(8)), 8)))[0].tolist())

@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from camshaft import Engine, Events, Every, Handler, Loader, Phase, TrainStep, adopt, on
 from camshaft import handlers as h
-from camshaft.kit import gather_json, run_of, same_on_all_ranks
+from camshaft.kit import Scores, gather_json, run_of, same_on_all_ranks
 from tests.distributed.cases_agreement import on_rank_one, own_data
 from tests.distributed.cases_updates import SAMPLES
 from tests.distributed.harness import case, rank, world
@@ -223,3 +223,18 @@ def copies_of_all_handlers_under_random_names_give_the_same_bits(strategy):
     for names in (1, 2, 3):
         first, second = run(copies, names, stop=3), run(copies, names)
         assert_same((second[0], first[1] | second[1], first[2] | second[2]), expected)
+
+
+@case(2)
+def a_validator_whose_ranks_differ_is_warned_of_and_the_first_rank_decides():
+    class Differs(Handler):
+        def offered_scores(self):
+            return Scores(["score"], Every(steps=1))
+
+        @on(Events.ITERATION_COMPLETED, phase=Phase.VALIDATE)
+        def validate(self, engine):
+            run_of(engine).report_validation({"score": engine.state.step * (2 * rank() - 1)})
+
+    engine, _ = weight_engine(h.GradientSync(), Differs(), h.EarlyStopping("score", 1))
+    with pytest.warns(UserWarning, match="different values of score"):
+        assert engine.run(own_data()[:4]).step == 4

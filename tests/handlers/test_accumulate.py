@@ -61,7 +61,7 @@ def masked_mean(logits, targets):
 @pytest.mark.parametrize("count_on_device", [False, True])
 def test_a_batch_of_ignored_targets_adds_nothing_and_a_window_of_them_is_skipped(count_on_device, monkeypatch):
     if count_on_device:  # keep counts as tensors, as on a GPU
-        monkeypatch.setattr("camshaft.core.passes.on_host", lambda count: count)
+        monkeypatch.setattr("camshaft.losses.reading.on_host", lambda count: count)
     good = batched(token_samples(2), 2)[0]
     ignored = good[0], torch.full_like(good[1], -100)
     model, plain = token_model(), token_model()

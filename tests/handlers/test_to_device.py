@@ -4,10 +4,11 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from ignite.engine import create_supervised_trainer
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
-from camshaft import Engine, TrainStep
+from camshaft import Engine, TrainStep, adopt
 from camshaft.data.batches import move
 from camshaft.handlers import ToDevice, Validate
 from tests.support import batched, token_model, token_samples
@@ -64,3 +65,51 @@ def test_model_loss_and_batches_move_in_training_and_validation():
 def test_a_missing_or_misspelt_device(name, problem):
     with pytest.raises(ValueError, match=f"{problem}.*auto, cpu"):
         ToDevice(name)
+
+
+class Tables(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        nn.init.zeros_(self.weight), nn.init.constant_(self.bias, 256.0)
+        self.register_buffer("inv_freq", torch.tensor([0.3162]))
+        self.register_buffer("levels", torch.tensor([0.3162]), persistent=False)
+        self.register_buffer("turns", torch.tensor([1j]), persistent=False)
+        self.register_buffer("positions", torch.zeros(1, 1), persistent=False)
+
+    def forward(self, x, labels=None):
+        prediction = super().forward(x + self.positions)
+        return prediction if labels is None else nn.functional.l1_loss(prediction.float(), labels)
+
+
+OBSERVED = torch.tensor([[256.5], [256.75]])  # bf16 has nothing between 256 and 258
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [
+        ((torch.ones(2, 1), OBSERVED), {"loss_fn": nn.L1Loss()}),
+        (OBSERVED.repeat(1, 3), {"loss_fn": nn.L1Loss(), "forward": lambda model, b: (model(b[:, :1]), b[:, 2:])}),
+        ({"x": torch.ones(2, 1), "labels": OBSERVED}, {}),
+    ],
+)
+def test_16_bits_round_weights_and_inputs_but_no_target_or_frequency(batch, options):
+    model = Tables()
+    engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=0), **options))
+    metrics = engine.attach(ToDevice("cpu", torch.bfloat16), Validate([batch])).run([batch]).metrics
+    assert metrics["train/loss"] == metrics["valid/loss"] == 0.625 and model.weight.dtype == torch.bfloat16
+    assert model.inv_freq == model.levels == torch.tensor(0.3162) and model.turns == 1j
+
+
+def test_an_adopted_step_gets_its_target_uncast():
+    model = Tables()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    trainer = adopt(create_supervised_trainer(model, optimizer, nn.L1Loss()), model, optimizer)
+    assert trainer.attach(ToDevice("cpu", torch.bfloat16)).run([(torch.ones(2, 1), OBSERVED)]).output == 0.625
+
+
+def test_a_target_that_is_computed_from_rounded_inputs_is_warned_of():
+    model = Tables()
+    step = TrainStep(model, torch.optim.SGD(model.parameters()), nn.L1Loss(), forward=lambda m, b: (m(b), b + 1))
+    with pytest.warns(UserWarning, match="target itself in the batch"):
+        Engine(step).attach(ToDevice("cpu", torch.bfloat16)).run([OBSERVED])

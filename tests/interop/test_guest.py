@@ -100,7 +100,20 @@ def set_data_within_a_stream(engine):
     engine.run(iter(batches(10, 20, 30, 40)), max_epochs=2)
 
 
+def assigned_within_an_epoch(engine):
+    engine.add_event_handler(
+        Events.ITERATION_COMPLETED(once=1), lambda: setattr(engine.state, "dataloader", batches(1, 2))
+    )
+    engine.run(batches(10, 20, 30), max_epochs=2)
+
+
+def longer_epochs(engine):
+    engine.add_event_handler(Events.EPOCH_COMPLETED(once=1), lambda: setattr(engine.state, "epoch_length", 4))
+    engine.run(batches(10, 20, 30, 40, 50, 60), max_epochs=3, epoch_length=3)
+
+
 WAYS = [
+    *(assigned_within_an_epoch, longer_epochs),
     *(unknown_length, known_length, restarted_between_epochs, endless),
     *(set_data_for_an_epoch, set_data_within_an_epoch, set_data_within_a_stream),
 ]
@@ -313,3 +326,16 @@ def test_a_state_that_the_user_replaces_or_subclasses_and_other_engines_states()
     engine.state = Mine()
     state = engine.run(batches(1, 2, 3, 4))
     assert (state.twice(), state.step) == (8, 2) and not hasattr(State(), "step")
+
+
+@pytest.mark.parametrize("how", ["adopted", "step"])
+def test_a_raised_max_iters_goes_on_within_the_epoch(how):
+    engine, model = build(how)
+    data = batches(1, 10, 100)
+    assert [engine.run(data, max_iters=limit).iteration for limit in (5, 7)] == [5, 7] and model.w.item() == -223
+
+
+def test_max_steps_can_be_set_during_a_run_of_our_own_engine():
+    engine, _ = build("ours step")
+    engine.add_event_handler(Events.STARTED, lambda: setattr(engine.state, "max_steps", 4))
+    assert engine.run(batches(1, 2, 3), max_epochs=3).step == 4

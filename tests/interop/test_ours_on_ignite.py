@@ -253,3 +253,29 @@ def test_an_adopted_step_validates_on_metrics_alone_and_its_leftover_gradients_a
     trainer.attach(h.Validate(ONES, metrics={"mean": mean_loss}), h.Checkpoint("run"))
     with pytest.warns(UserWarning, match="leftover gradients"):
         assert trainer.run(ONES).metrics["valid/mean"] == pytest.approx(-1)
+
+
+def test_a_step_that_accumulates_by_itself_has_no_known_length():
+    model = Weight()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    trainer = create_supervised_trainer(model, optimizer, mean_loss, gradient_accumulation_steps=2)
+    assert adopt(trainer, model, optimizer).run(ONES).total_steps is None
+
+
+@pytest.mark.parametrize("event", [Events.STEP_STARTED, Events.GRADIENTS_READY])
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_skip_leaves_the_weights_of_an_optimizer_with_a_closure_unmoved(event, by_keyword):
+    model = Weight()
+    optimizer = torch.optim.LBFGS(model.parameters())
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := (model.w - 3).square().sum()).backward()
+        return loss
+
+    trainer = StockEngine(lambda *_: optimizer.step(closure=closure) if by_keyword else optimizer.step(closure))
+    adopt(trainer, model, optimizer).add_event_handler(
+        event, lambda: trainer.state.iteration == 1 and trainer.state.window.skip()
+    )
+    weights = record(trainer, Events.ITERATION_COMPLETED, lambda _: model.w.item())
+    assert trainer.run(ONES[:2]).step == 1 and weights == pytest.approx([0, 3])

@@ -170,6 +170,10 @@ def test_a_value_reported_in_a_validation_is_the_validations():
     assert (metrics["train/input"], metrics["valid/input"]) == (7, 1)
     with pytest.raises(ValueError, match="'input' must be a scalar"):
         engine.state.window.report("input", torch.ones(2))
+    with pytest.raises(ValueError, match="'loss' is the loss function's"):
+        engine.state.window.report("loss", 1.0)
+    with pytest.warns(UserWarning, match="no effect between windows"):
+        engine.state.window.skip()
 
 
 def test_the_validator_of_the_docs_drives_early_stopping_and_keep_best_across_a_resume():

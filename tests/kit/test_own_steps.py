@@ -6,7 +6,7 @@ import pytest
 import torch
 from ignite.engine import Engine as StockEngine
 
-from camshaft import Engine, Every, Step
+from camshaft import Engine, Events, Every, Step
 from camshaft.handlers import Accumulate, Checkpoint, ClipGradients, EventBus, MixedPrecision, Validate
 from tests.support import (
     Recorder,
@@ -112,3 +112,10 @@ def test_a_step_that_breaks_the_contract_is_told_so(train_batch, message):
     step = type("Faulty", (Step,), {"train_batch": train_batch})(model, torch.optim.SGD(model.parameters()), mean_loss)
     with pytest.raises(RuntimeError, match=message):
         Engine(step).attach(Accumulate(2)).run([gradients(1)] * 2)
+
+
+def test_a_batch_that_a_listener_changes_in_place_is_repeated_as_it_was_read():
+    engine, samples = sam_engine(model := token_model()).attach(Accumulate(2)), token_samples(8)
+    engine.add_event_handler(Events.FORWARD_STARTED, lambda: engine.state.batch[0].mul_(2))
+    engine.run(batched(samples, 2))
+    assert_same(model, plain_sam(token_model(), [(2 * x, y) for x, y in batched(samples, 4)])[0], 1e-11)

@@ -102,8 +102,18 @@ class GradientSync(Replicas):
         except RuntimeError as error:
             raise RuntimeError(
                 "Some trainable parameters got no gradient, so the ranks could not be synchronised. "
-                "Freeze them, or use GradientSync(find_unused_parameters=True)."
+                "Freeze them, or use GradientSync(find_unused_parameters=True). In AutoTrainer that option is "
+                "ddp_find_unused_parameters."
             ) from error
+
+    @on(Events.EXCEPTION_RAISED, phase=Phase.SYNC)
+    def explain(self, engine: Engine, error: BaseException) -> None:
+        if "mark a variable ready only once" in str(error):
+            error.add_note(
+                "DDP cannot follow reentrant activation checkpointing here, and camshaft has no static graph to set. "
+                "Call torch's checkpoint with use_reentrant=False. For a Hugging Face model, call "
+                "gradient_checkpointing_enable(gradient_checkpointing_kwargs={'use_reentrant': False})."
+            )
 
     @on(Events.GRADIENTS_READY, phase=Phase.SYNC)
     @same_on_all_ranks

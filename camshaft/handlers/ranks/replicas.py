@@ -1,12 +1,12 @@
 """What keeping replicas equal takes, whether they are whole or sharded."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from camshaft import Engine, Events, Handler, Phase, State, on
@@ -65,8 +65,13 @@ class Replicas(Handler):
             _warn_if_same_batches(state)
         if state.filler:
             self._undo_filler.enter_context(preserved_randomness(state.device))
-            for buffer in _buffers_of(run_of(engine)):
-                self._undo_filler.callback(buffer.data.copy_, buffer.clone())
+            for part in (part for module in run_of(engine).modules for part in module.modules()):
+                for name, buffer in part.named_buffers(recurse=False):
+                    self._undo_filler.callback(_put_back, part, name, buffer, buffer.clone())
+
+    @on(Events.EXCEPTION_RAISED, phase=Phase.SYNC)
+    def undo_after_a_failure(self, engine: Engine, error: BaseException) -> None:
+        self._undo_filler.close()
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.SYNC)
     def after_batch(self, engine: Engine) -> None:
@@ -75,7 +80,20 @@ class Replicas(Handler):
             self._undo_filler.close()
         # After the window and not before the next, so that validation and a save see one model.
         if self.broadcast_buffers and state.layout.world_size > 1 and not state.window.is_open:
-            copy_from_first_rank(state.layout, _buffers_of(run_of(engine)))
+            self._share_buffers(run_of(engine))
+
+    def _share_buffers(self, run: Run) -> None:
+        """A buffer that is not saved is a cache, which each rank builds for its own batches."""
+        saved = {name: buffer for name, buffer, persistent in _buffers_of(run) if persistent}
+        if not saved:
+            return
+        if not _alike(run, [buffer.shape for buffer in saved.values()]):
+            name = next(name for name, buffer in saved.items() if not _alike(run, buffer.shape))
+            raise RuntimeError(
+                f"The buffer {name} has other shapes on other ranks, so it cannot be made equal. Register it "
+                f"with persistent=False if it is a cache, or pass broadcast_buffers=False to {self.name}."
+            )
+        copy_from_first_rank(run.state.layout, saved.values())
 
     # Twice, since clipping would hide an earlier difference, and users' listeners come after it.
     # The first is before GUARD, where a rank whose own gradients are not finite would raise alone.
@@ -94,19 +112,36 @@ class Replicas(Handler):
             )
 
 
-def _buffers_of(run: Run) -> list[Tensor]:
-    return [buffer for module in run.modules for buffer in module.buffers()]
+def _buffers_of(run: Run) -> Iterator[tuple[str, Tensor, bool]]:
+    """Each buffer's name, the buffer, and whether it is persistent."""
+    for prefix, part in (pair for module in run.modules for pair in module.named_modules()):
+        for name, buffer in part.named_buffers(recurse=False):
+            yield f"{prefix}.{name}".lstrip("."), buffer, name not in part._non_persistent_buffers_set
+
+
+def _put_back(module: nn.Module, name: str, buffer: Tensor, before: Tensor) -> None:
+    if getattr(module, name) is buffer and buffer.shape == before.shape:
+        buffer.data.copy_(before)
+    elif name not in module._non_persistent_buffers_set:  # a cache stays, since the module may have noted its size
+        setattr(module, name, before)
+
+
+def _alike(run: Run, shapes: Any) -> bool:
+    return len(set(gather_json(run.state.layout, derive_seed(shapes)))) == 1
 
 
 def start_equal(run: Run) -> None:
     """Give every rank the first one's weights, however each initialised its own."""
-    tensors = [tensor for module in run.modules for tensor in (*module.parameters(), *module.buffers())]
-    shapes = [[list(tensor.shape), tensor.requires_grad] for tensor in tensors]
-    if len(set(gather_json(run.state.layout, derive_seed(shapes)))) > 1:
+    tensors: list[Tensor] = [parameter for module in run.modules for parameter in module.parameters()]
+    tensors += [buffer for _, buffer, persistent in _buffers_of(run) if persistent]
+    if not _alike(run, [(tensor.shape, tensor.requires_grad) for tensor in tensors]):
         raise ValueError(
             "The ranks have built different models. Each needs the same shapes, with the same parts frozen."
         )
-    copy_from_first_rank(run.state.layout, [t for t in tensors if not isinstance(t, DTensor)])
+    unsaved = {name: buffer for name, buffer, persistent in _buffers_of(run) if not persistent}
+    shapes = gather_json(run.state.layout, {name: list(buffer.shape) for name, buffer in unsaved.items()})
+    tensors += [each for name, each in unsaved.items() if all(own.get(name) == list(each.shape) for own in shapes)]
+    copy_from_first_rank(run.state.layout, [tensor for tensor in tensors if not isinstance(tensor, DTensor)])
 
 
 def average_gradients(state: State, parameters: Iterable[Tensor]) -> None:

@@ -12,6 +12,7 @@ from camshaft.kit import Attachment, Claim, check_integer, launch, named_paramet
 from .rebind import optimizers_following
 from .replicas import DEFAULT_TIMEOUT, Replicas, average_gradients, start_equal
 from .units import DEFAULT_MIN_PARAMS, shard_units
+from .usage import Usage
 
 
 class Shard(Replicas):
@@ -56,6 +57,7 @@ class Shard(Replicas):
         self.prefetch = prefetch
         self.reduce_every_batch = reduce_every_batch
         self._units: list[Any] = []
+        self._usage: Usage | None = None
 
     def on_attach(self, attachment: Attachment) -> None:
         super().on_attach(attachment)
@@ -77,6 +79,9 @@ class Shard(Replicas):
             notify("Shard does nothing in one process, so nothing is offloaded.")
         if layout.world_size == 1 or isinstance(state.model, FSDPModule):
             return
+        embeddings = [part for part in state.model.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
+        if any(embedding.sparse and embedding.weight.requires_grad for embedding in embeddings):
+            raise ValueError("Sparse gradients cannot be sharded. Build the embedding with sparse=False.")
         start_equal(run)
         replicated = (layout.shard_size or layout.replicas) < layout.replicas
         mesh = layout.weight_mesh[("replicate", "shard") if replicated else ("shard",)]
@@ -96,10 +101,16 @@ class Shard(Replicas):
                     offload_policy=offload,
                     ignored_params=scalars,
                 )
+        self._usage = Usage(state, self._units)
         layers = self._units[:-1]
         for index, unit in enumerate(layers if self.prefetch else ()):
             unit.set_modules_to_forward_prefetch(layers[index + 1 : index + 1 + self.prefetch])
             unit.set_modules_to_backward_prefetch(layers[max(index - self.prefetch, 0) : index][::-1])
+
+    @on(Events.STEP_STARTED, phase=Phase.DISTRIBUTE)
+    def start_counting(self, engine: Engine) -> None:
+        if self._usage is not None:
+            self._usage.start()
 
     def _reduce_only_at_the_end(self, forward: Callable[[], Tensor], last: bool) -> Tensor:
         if self._units:
@@ -110,8 +121,9 @@ class Shard(Replicas):
     @same_on_all_ranks
     def average_the_rest(self, engine: Engine) -> None:
         state = run_of(engine).state
-        if self._units:
+        if self._usage is not None:
             self._reshard()
+            self._usage.settle()
             parameters = named_parameters(state.model, state.loss_fn).values()
             average_gradients(state, (parameter for parameter in parameters if type(parameter) is nn.Parameter))
 

@@ -1,18 +1,22 @@
 """Moving the model and each batch."""
 
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from camshaft import Engine, Events, Handler, Phase, on
-from camshaft.kit import Attachment, Claim, map_leaves, move, resolve_device, run_of, tensors_in
+from camshaft.kit import Attachment, Claim, Run, map_leaves, map_tensors, move, resolve_device, run_of, tensors_in, warn
+
+from .casting import Originals, cast_module, is_narrow
 
 
 class ToDevice(Handler):
     """Move the model, the loss module and each collated batch to a device, in validation too.
 
-    `dtype` casts floating-point weights and inputs. On CUDA, "cuda" is the local rank's GPU, and
+    `dtype` casts floating-point weights and inputs. With a 16-bit one, the loss is computed in
+    float32 against the unrounded targets. On CUDA, "cuda" is the local rank's GPU, and
     the next batch is pinned and copied on a side stream while this one trains.
     """
 
@@ -31,6 +35,8 @@ class ToDevice(Handler):
             raise ValueError(f"dtype must be a floating-point torch dtype, such as torch.bfloat16, not {dtype!r}.")
         self.device = resolve_device(device)
         self.dtype = dtype
+        self._originals = Originals(dtype) if dtype is not None and is_narrow(dtype) else None
+        self._dtype_on_the_way = dtype if self._originals is None else None
         self._side_stream: torch.cuda.Stream | None = None
         self._ahead: tuple[Any, Any] | None = None
 
@@ -48,7 +54,8 @@ class ToDevice(Handler):
             # Sharding moves the model a layer at a time, so that it need never fit the device whole.
             stays = module is run.state.model and run.claimant(Claim.PLACE_MODEL) is not None
             if not stays or self.dtype is not None:
-                module.to(None if stays else self.device, self.dtype)
+                dtype = None if module is not run.state.model and is_narrow(self.dtype) else self.dtype
+                cast_module(module, None if stays else self.device, dtype)
         for optimizer in run.state.optimizers:
             if optimizer.state:  # loading casts an optimizer's state to its parameters
                 optimizer.load_state_dict(optimizer.state_dict())
@@ -64,7 +71,23 @@ class ToDevice(Handler):
                 if tensor.is_cuda:
                     tensor.record_stream(stream)  # or the side stream could reuse its memory too early
         else:
-            state.batch = move(state.batch, self.device, self.dtype)
+            state.batch = move(state.batch, self.device, self._dtype_on_the_way)
+        if self._originals is not None:
+            state.batch = _with_labels_of(state.batch, self._originals.cast(state.batch), run_of(engine))
+
+    @on(Events.FORWARD_COMPLETED | Events.VALIDATION_FORWARD_COMPLETED, phase=Phase.PLACE)
+    def restore_precision(self, engine: Engine) -> None:
+        if self._originals is None:
+            return
+        state = run_of(engine).state
+        state.target = map_tensors(state.target, self._originals.restore)
+        if self._originals.has_rounded and any(tensor.dtype == self.dtype for tensor in tensors_in(state.target)):
+            warn(
+                f"The target was computed from inputs that are cast to {self.dtype}, so it is rounded. Put the "
+                "target itself in the batch, or use MixedPrecision in place of ToDevice's dtype."
+            )
+        pair = state.prediction, state.target
+        state.prediction, state.target = map_tensors(pair, lambda t: t.float() if t.dtype == self.dtype else t)
 
     @on(Events.ITERATION_STARTED, phase=Phase.FINISH)
     def copy_ahead(self, engine: Engine) -> None:
@@ -75,7 +98,18 @@ class ToDevice(Handler):
         # the device already may still be being computed on the main stream.
         if upcoming is not None and _is_plainly_on_host(upcoming):
             with torch.cuda.stream(self._side_stream):
-                self._ahead = upcoming, move(upcoming, self.device, self.dtype)
+                self._ahead = upcoming, move(upcoming, self.device, self._dtype_on_the_way)
+
+
+def _with_labels_of(original: Any, cast: Any, run: Run) -> Any:
+    """Where the loss is computed out of our sight, in the model or an adopted step, the labels must stay uncast."""
+    if cast is original:
+        return cast
+    if isinstance(cast, MutableMapping):
+        cast.update({key: original[key] for key in ("label", "labels", "target", "targets") if key in cast})
+    elif run.step is None and type(cast) in (tuple, list) and len(cast) == 2:
+        return type(cast)([cast[0], original[1]])
+    return cast
 
 
 def _is_plainly_on_host(batch: Any) -> bool:

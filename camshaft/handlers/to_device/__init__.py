@@ -1,0 +1,1 @@
+"""Moving the model and each batch."""
