@@ -1,14 +1,15 @@
 import pytest
 import torch
 import torchmetrics
-from ignite.metrics import Accuracy
+from ignite.metrics import Accuracy, ConfusionMatrix, EpochMetric, Fbeta, MetricGroup, mIoU
 from torch import nn
 from torch.utils.data import DataLoader
 
 from camshaft import Engine, Events, Every, Loss, TrainStep
-from camshaft.handlers import Seed, ToDevice, Validate, ValidationSet
+from camshaft.handlers import EventBus, Seed, ToDevice, Validate, ValidationSet
 from tests.support import (
     Augmented,
+    Recorder,
     Stream,
     assert_same,
     batched,
@@ -133,3 +134,86 @@ def test_the_trainings_own_persistent_loader_is_refused():
     loader = DataLoader([(1.0, 1.0)], num_workers=1, persistent_workers=True)
     with pytest.raises(ValueError, match="Make a second one"):
         weight_engine(Validate(loader))[0].run(loader)
+
+
+def given(*batches):
+    """A set whose batches are the predictions and their targets."""
+    return ValidationSet(batches, lambda p, y: Loss(torch.zeros(()), len(y)), lambda _, batch: batch)
+
+
+def measured(data, metrics):
+    return Validate(data, metrics=metrics).run(weight_engine()[0])
+
+
+# It predicts the classes 0, 0, 1, 2. Without class 0 it predicts 1, 2, 1, 2, which is right.
+SCORES, LABELS = torch.tensor([[3.0, 2, 1], [3, 1, 2], [1, 3, 2], [1, 2, 3]]), torch.tensor([1, 2, 1, 2])
+COUNTS = [[0, 0, 0], [1, 1, 0], [1, 0, 1]]
+
+
+def test_a_metric_that_others_share_sees_each_batch_once():
+    matrix = ConfusionMatrix(3)
+    metrics = {"matrix": matrix, "again": matrix, "miou": mIoU(matrix), "group": MetricGroup({"iou": mIoU(matrix)})}
+    results = measured({"all": given((SCORES, LABELS)), "last": given((SCORES[3:], LABELS[3:]))}, metrics)
+    assert results["valid/all/matrix"].tolist() == results["valid/all/again"].tolist() == COUNTS
+    assert results["valid/last/matrix"].sum() == 1
+    assert [results["valid/all/miou"], results["valid/all/group/iou"]] == pytest.approx([1 / 3] * 2)
+
+
+def test_the_parts_of_a_composed_metric_apply_their_transforms():
+    def without_first(output):
+        return output["y_pred"] - torch.tensor([9, 0, 0]), output["y"]
+
+    results = measured(given((SCORES, LABELS)), {"f1": Fbeta(1, output_transform=without_first)})
+    assert results["valid/f1"] == pytest.approx(2 / 3)
+
+
+def test_a_collection_that_has_grouped_its_members_counts_once():
+    kinds = {"a": torchmetrics.StatScores, "b": torchmetrics.Recall, "c": torchmetrics.AUROC, "d": torchmetrics.ROC}
+    collection = torchmetrics.MetricCollection({name: kind("binary") for name, kind in kinds.items()})
+    batch = torch.tensor([0.9, 0.2, 0.1]), torch.tensor([1, 1, 0])
+    collection.update(*batch)
+    assert len(collection.compute_groups) == 2
+    assert measured(given(batch), {"m": collection})["valid/m/a"].tolist() == [1, 0, 1, 1, 2]
+    assert len(collection["c"].preds) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_predictions_are_widened(dtype):
+    metrics = {"numpy": EpochMetric(lambda p, y: p.numpy().sum()), "function": lambda p, y: p.sum()}
+    results = measured(given((torch.full((257,), 256.0, dtype=dtype), torch.zeros(257))), metrics)
+    assert results["valid/numpy"] == results["valid/function"] == 257 * 256
+
+
+def test_dicts_of_metrics_and_of_means():
+    def function(scores, labels):
+        return {"label": labels.double().mean(), "first": {"score": Loss(scores[0, 0], 1)}}
+
+    data = given((SCORES[:3], LABELS[:3]), (SCORES[3:], LABELS[3:]))
+    results = measured(data, {"f": function, "more": {"accuracy": Accuracy()}})
+    assert results == {"valid/loss": 0, "valid/f/label": 1.5, "valid/f/first/score": 2, "valid/more/accuracy": 0.5}
+
+
+def test_arrays_reach_the_sinks_or_draw_one_warning():
+    curve, sink = torchmetrics.ROC("multiclass", num_classes=3, average="micro"), Recorder()
+    metrics = {
+        "recall": torchmetrics.Recall("multiclass", num_classes=3, average=None),
+        "matrix": ConfusionMatrix(3),
+        "curve": curve,
+        "hits": curve[1],
+    }
+    engine, _ = weight_engine(Validate(given((SCORES, LABELS)), metrics=metrics), EventBus(sink))
+    with pytest.warns(UserWarning, match=r"only in state.metrics: valid/curve\. .*curve\[0\]") as caught:
+        state = engine.run([gradients(1)], max_epochs=2)
+    assert len(caught) == 1
+    logged = [message.values for message in sink.messages if message.topic == "validation"][-1]
+    assert [logged[f"valid/recall/{index}"] for index in range(3)] == [0, 0.5, 0.5]
+    assert state.metrics["valid/recall"].tolist() == [0, 0.5, 0.5] and logged["valid/matrix"] == COUNTS
+    assert logged["valid/hits"] == state.metrics["valid/curve"][1].tolist()
+
+
+def test_a_vector_that_shrinks_leaves_no_entries_behind():
+    lengths = iter([3, 2])
+    metric = EpochMetric(lambda p, y: torch.ones(next(lengths)), check_compute_fn=False)
+    engine, _ = weight_engine(Validate(given((SCORES, LABELS)), metrics={"m": metric}))
+    state = engine.run([gradients(1)], max_epochs=2)
+    assert set(state.validation) == {"valid/loss", "valid/m", "valid/m/0", "valid/m/1"}

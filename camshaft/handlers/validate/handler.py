@@ -17,8 +17,10 @@ from camshaft.kit import (
     run_of,
     scored_batches,
     validating,
+    warn,
 )
 
+from .reporting import lost_on_sinks, stale_entries
 from .tally import Tally, check_metrics
 
 
@@ -37,7 +39,8 @@ class Validate(Handler):
 
     `data` may be a dict of named sets: each reports `valid/<set>/<metric>`, and `valid/<metric>`
     is the mean over the sets that have it. A metric is an ignite metric, a torchmetrics one, or a
-    function `(prediction, target) -> mean`. Modes and random states are left as they were found.
+    function `(prediction, target)` that returns a mean or a dict of means. On any ranks, it has the
+    value that one process would get. Modes and random states are left as they were found.
     """
 
     needs = "model"
@@ -65,6 +68,7 @@ class Validate(Handler):
         self.at_start = at_start
         self.prefix = prefix
         self._offer = Scores((), when)
+        self._unlogged: set[str] = set()
 
     def run(self, engine: IgniteEngine) -> dict[str, Any]:
         """Evaluate now, on all ranks, and return the metrics. No handler acts on them."""
@@ -104,7 +108,7 @@ class Validate(Handler):
 
     def _validate_and_report(self, run: Run) -> None:
         metrics, before = run.state.metrics, dict(run.state.metrics)
-        self._validate(run)
+        self._warn_of_unlogged(run, self._validate(run))
         offers = [
             each.offered_scores() for each in run.handlers if each is not self and hasattr(each, "offered_scores")
         ]
@@ -113,6 +117,15 @@ class Validate(Handler):
         own = {name for name in run.validated - others if not name.startswith(prefixes)} | set(self._offer.names)
         # What a listener of VALIDATION_COMPLETED adds is a result too, even where it sets the same value again.
         run.report_validation({k: v for k, v in metrics.items() if before.get(k, before) is not v or k in own})
+
+    def _warn_of_unlogged(self, run: Run, results: Mapping[str, Any]) -> None:
+        names = [name for name in lost_on_sinks(results) if name not in self._unlogged]
+        if names and run.state.layout.rank == 0 and any(hasattr(each, "on_publish") for each in run.handlers):
+            self._unlogged.update(names)
+            warn(
+                f"Sinks cannot log a sequence of arrays, so these are whole only in state.metrics: {', '.join(names)}. "
+                "To log one of the arrays, add a metric that picks it, such as curve[0] for a metric named curve."
+            )
 
     def _validate(self, run: Run) -> dict[str, Any]:
         with validating(run) as results:
@@ -123,13 +136,15 @@ class Validate(Handler):
                 values = [own[name] for own in by_set.values() if isinstance(own.get(name), float)]
                 if values:
                     results[_path(self.prefix, name)] = sum(values) / len(values)
+            for name in stale_entries(run.state.metrics, results):
+                del run.state.metrics[name]
         return results
 
     def _measure(self, run: Run, key: str, each: ValidationSet) -> dict[str, Any]:
-        tally = Tally({**self.metrics, **(each.metrics or {})}, run.state.device)
+        tally = Tally({**self.metrics, **(each.metrics or {})}, run.state)
         for label, scored in scored_batches(run, each.data, each.forward, each.loss_fn, name=key):
             tally.add(label, scored)
-        return tally.results(run.state)
+        return tally.results()
 
 
 def _checked(data: Any) -> ValidationSet:

@@ -1,16 +1,18 @@
 """Adding up losses and metrics of any kind over a set of batches."""
 
-import copy
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from ignite.metrics import Metric as IgniteMetric
-from torch import Tensor, nn
+from torch import Tensor
 
 from camshaft import Loss, State
-from camshaft.kit import Means, Scored, gather_json
+from camshaft.kit import Means, Scored, map_tensors
+
+from .exchange import Exchange
+from .metric_set import MetricSet, naming
+from .reporting import flattened
 
 
 def _keeps_its_own_sums(metric: Any) -> bool:
@@ -20,7 +22,7 @@ def _keeps_its_own_sums(metric: Any) -> bool:
 def check_metrics(metrics: Any) -> None:
     if metrics is not None and not isinstance(metrics, Mapping):
         raise TypeError("metrics must be a dict by name, such as {'accuracy': Accuracy()}.")
-    for name, metric in (metrics or {}).items():
+    for name, metric in _by_path(metrics or {}):
         if name == "loss":
             raise ValueError("The name 'loss' is the loss function's. Give the metric another.")
         if isinstance(metric, type) or not (_keeps_its_own_sums(metric) or callable(metric)):
@@ -28,56 +30,92 @@ def check_metrics(metrics: Any) -> None:
 
 
 class Tally:
-    """A labelled result, such as one lead time's, counts under its label and in the whole."""
+    """Gives one process's values on any ranks. Make one on every rank for each pass over the data.
 
-    def __init__(self, metrics: Mapping[str, Any], device: torch.device) -> None:
-        self._means = Means()
-        self._functions = {name: metric for name, metric in metrics.items() if not _keeps_its_own_sums(metric)}
-        self._keepers = {"": {name: metric for name, metric in metrics.items() if name not in self._functions}}
-        for metric in self._keepers[""].values():
-            if isinstance(metric, nn.Module):
-                metric.to(device)
-            metric.reset()
+    A labelled result, such as one lead time's, counts under its label and in the whole.
+    """
+
+    def __init__(self, metrics: Mapping[str, Any], state: State) -> None:
+        named = dict(_by_path(metrics))
+        self._state, self._means, self._has_metrics = state, Means(), bool(named)
+        self._functions = {name: metric for name, metric in named.items() if not _keeps_its_own_sums(metric)}
+        self._sets = {"": MetricSet({name: named[name] for name in named if name not in self._functions}, state)}
+        self._batches: Counter[str] = Counter()
+        self._failure: Exception | None = None
 
     def add(self, label: str, scored: Scored) -> None:
-        count, output = float(scored.count), scored.output
-        means = Means()
-        means.merge(scored.means)
-        for name, function in self._functions.items():
-            result = function(output["y_pred"], output["y"])
-            value, own_count = (result.value, result.count) if isinstance(result, Loss) else (result, None)
-            if isinstance(value, Tensor) and value.numel() != 1:
-                raise ValueError(f"The metric {name!r} must return a mean, not a tensor of shape {tuple(value.shape)}.")
-            means.add({name: value}, count if own_count is None else float(own_count))
-        for prefix in {"": None, f"{label}/" if label else "": None}:
-            self._means.merge(means, prefix)
-            for metric in self._keepers_of(prefix).values():
-                if isinstance(metric, IgniteMetric):  # this way it applies its own output_transform
-                    metric.iteration_completed(SimpleNamespace(state=SimpleNamespace(output=output)))  # type: ignore[arg-type]
-                else:
-                    metric.update(output["y_pred"], output["y"])
+        """Add one result of this rank. It waits for no other rank."""
+        prefixes = dict.fromkeys(["", f"{label}/" if label else ""])
+        for prefix in prefixes:
+            self._means.merge(scored.means, prefix)
+        if not self._has_metrics:
+            return
+        output = map_tensors(scored.output, _whole_and_wide)
+        batch = self._batches[label]  # each label comes once in a batch
+        self._batches[label] += 1
+        if self._failure is not None:
+            return
+        try:
+            means = self._call_functions(output, float(scored.count))
+            for prefix, metrics in [(prefix, self._set_of(prefix)) for prefix in prefixes]:
+                self._means.merge(means, prefix)
+                metrics.update(batch, output)
+        except Exception as error:
+            if self._state.layout.world_size == 1:
+                raise
+            self._failure = error  # raised in `results`, where the other ranks learn of it
 
-    def _keepers_of(self, prefix: str) -> dict[str, Any]:
-        if prefix not in self._keepers:
-            self._keepers[prefix] = copy.deepcopy(self._keepers[""])
-            for metric in self._keepers[prefix].values():
-                metric.reset()
-        return self._keepers[prefix]
-
-    def results(self, state: State) -> dict[str, Any]:
-        """Over all ranks. Collective."""
-        results: dict[str, Any] = dict(self._means.over_ranks(state.layout))
-        for prefix in dict.fromkeys(prefix for own in gather_json(state.layout, list(self._keepers)) for prefix in own):
-            for name, metric in self._keepers_of(prefix).items():
-                results.update(_flattened(prefix + name, metric.compute()))
+    def results(self) -> dict[str, Any]:
+        """Over all ranks, and the same on each. Collective."""
+        results: dict[str, Any] = dict(self._means.over_ranks(self._state.layout))
+        if self._has_metrics:
+            prefixes = Exchange(self._state).run(self._own_prefixes)
+            sets = {prefix: self._set_of(prefix) for own in prefixes for prefix in own}
+            for prefix, metrics in sets.items():
+                for name, value in metrics.compute().items():
+                    results.update(flattened(prefix + name, value))
         return results
 
+    def _own_prefixes(self) -> list[str]:
+        if self._failure is not None:
+            raise self._failure
+        return list(self._sets)
 
-def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _flattened(f"{name}/{key}", item)
-    elif isinstance(value, Tensor) and value.ndim:
-        yield name, value.cpu()
-    else:
-        yield name, float(value) if hasattr(value, "__float__") and not getattr(value, "ndim", 0) else value
+    def _set_of(self, prefix: str) -> MetricSet:
+        if prefix not in self._sets:
+            self._sets[prefix] = self._sets[""].fresh_copy()
+        return self._sets[prefix]
+
+    def _call_functions(self, output: Mapping[str, Any], count: float) -> Means:
+        means = Means()
+        for function_name, function in self._functions.items():
+            with naming(function_name):
+                returned = function(output["y_pred"], output["y"])
+            for name, result in _by_path({function_name: returned}):
+                value, own_count = (result.value, result.count) if isinstance(result, Loss) else (result, None)
+                means.add({name: _checked_mean(name, value)}, count if own_count is None else float(own_count))
+        return means
+
+
+def _by_path(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping) and not _keeps_its_own_sums(value):
+            yield from _by_path(value, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _checked_mean(name: str, value: Any) -> Tensor | float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.reshape(())
+    if getattr(value, "ndim", 0) or not hasattr(value, "__float__"):
+        found = f"an array of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+        raise ValueError(f"The metric {name!r} must return a mean, or a dict of means, not {found}.")
+    return float(value)
+
+
+def _whole_and_wide(tensor: Tensor) -> Tensor:
+    if hasattr(tensor, "full_tensor"):  # sharded over tensor-parallel peers
+        tensor = tensor.full_tensor()
+    # numpy has no bf16, and sums in 16 bits lose digits or overflow.
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor

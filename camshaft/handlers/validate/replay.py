@@ -1,0 +1,54 @@
+"""The way that is exact for any metric: every rank updates it with all ranks' batches, in the data's order."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from camshaft import State
+
+from .packing import Packed, unpack
+from .share import Share
+
+
+class Replayed(Share):
+    """Keeps the arguments of `update` on the host until the end. With one share of data, it updates at once."""
+
+    must_agree = False  # all have the same batches, so only chance can make them differ
+
+    def __init__(self, metric: Any, update: Callable[..., Any], state: State) -> None:
+        super().__init__(metric, update, state)
+        self._is_split = state.layout.data_size > 1
+        self._kept: dict[int, list[Packed]] = defaultdict(list)
+
+    def update(self, batch: int, *arguments: Any) -> None:
+        if not self._is_split:
+            super().update(batch, *arguments)
+        elif self.counts:
+            self._kept[batch].append(Packed(arguments))
+
+    def compute(self) -> Any:
+        if self._is_split:
+            self.metric.reset()
+            for batch in range(max(self.ranks.gather(max(self._kept, default=-1))) + 1):
+                for updates in self.ranks.gather(self._kept[batch]):
+                    for arguments in updates:
+                        super().update(batch, *arguments)
+        before = _collectives_so_far()
+        value = self.compute_alone()
+        return value if _collectives_so_far() == before else self._compute_from_own_share()
+
+    def _compute_from_own_share(self) -> Any:
+        """A metric that calls torch.distributed itself would otherwise count each sample once per rank."""
+        if self._is_split or not self.counts:
+            self.metric.reset()
+        for batch, updates in sorted(self._kept.items()):
+            for packed in updates:
+                super().update(batch, *unpack(packed.structure, packed.data(), self.ranks.device))
+        return self.compute_alone()
+
+
+def _collectives_so_far() -> int:
+    world: Any = dist.group.WORLD
+    return int(world._get_sequence_number_for_group())

@@ -1,0 +1,52 @@
+"""A metric's value under the names that `state.metrics` and the sinks know it by."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+_LONGEST_VECTOR = 100
+
+
+def flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A dict's items as `<name>/<key>`. A short vector stays as it is, and also gives `<name>/<index>`."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from flattened(f"{name}/{key}", item)
+    elif _is_array(value):
+        # A copy, since a metric may return its own state and later zero that in place.
+        value = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+        yield name, value
+        if _is_short_vector(value):
+            yield from ((f"{name}/{index}", float(item)) for index, item in enumerate(value))
+    else:
+        yield name, float(value) if hasattr(value, "__float__") else value
+
+
+def lost_on_sinks(results: Mapping[str, Any]) -> list[str]:
+    """The names of sequences of arrays, such as a ROC curve. A sink gets a single array as a list."""
+    sequences = {name: value for name, value in results.items() if isinstance(value, list | tuple)}
+    return [name for name, value in sequences.items() if _holds_arrays(value)]
+
+
+def stale_entries(earlier: Iterable[str], results: Mapping[str, Any]) -> list[str]:
+    """The `<name>/<index>` of earlier results that a vector no longer has."""
+    gone = [name.rpartition("/") for name in earlier if name not in results]
+    return [f"{name}/{index}" for name, _, index in gone if index.isdigit() and _is_array(results.get(name))]
+
+
+def _holds_arrays(items: Iterable[Any]) -> bool:
+    return any(_holds_arrays(item) if isinstance(item, list | tuple) else _is_array(item) for item in items)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
+
+
+def _is_short_vector(value: Any) -> bool:
+    return len(value) <= _LONGEST_VECTOR and all(
+        isinstance(item, Real) or (isinstance(item, Tensor) and not item.ndim and not item.is_complex())
+        for item in value
+    )
