@@ -238,3 +238,22 @@ def a_running_average_follows_the_datas_order():
     batches = [(torch.tensor([error]), torch.zeros(1)) for error in (4.0, 6.0, 1.0)]
     average = im.RunningAverage(im.MeanAbsoluteError(), alpha=0.5)
     assert validated(own(batches), {"m": average})["valid/m"] == 4 / 4 + 6 / 4 + 1 / 2
+
+
+@case(2)
+def a_sync_that_pickles_is_never_called():
+    class Masks(tm.Metric):  # it keeps and syncs them as MeanAveragePrecision does
+        def __init__(self):
+            super().__init__()
+            self.add_state("masks", [], None)
+
+        def update(self, prediction, target):
+            self.masks.append(((2, 2), prediction))
+
+        def compute(self):
+            return b"".join(mask for _, mask in self.masks).decode()
+
+        def _sync_dist(self, *_, **__):
+            raise AssertionError("all_gather_object would pickle here")
+
+    assert validated(own([(text, None) for text in (b"a", b"b", b"c")]), {"m": Masks()})["valid/m"] == "abc"
