@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ignite.engine import Engine as IgniteEngine
 from torch import Tensor
 
+from camshaft.common.metric_writes import Metrics
 from camshaft.common.models import device_of, is_distributed, warn_of_eval_mode
+from camshaft.common.modes import OptimizerModes
 from camshaft.common.notices import warn
 from camshaft.common.optimizers import check_optimizers
 from camshaft.compat.ignite_internals import process_function
@@ -51,6 +53,7 @@ class Controller:
         self.keeper = WindowKeeper(self)
         self.skips = Skips(self)
         self.epochs = Epochs(self)
+        self.modes = OptimizerModes()
         self.training = Passes(self, training=True)
         self.listening = self.active = self.interrupted = False
         self.id = ""
@@ -64,10 +67,12 @@ class Controller:
         state.optimizers = state.window.optimizers = step.optimizers
 
     def listen(self) -> None:
-        self.listening = True
+        self.listening, self.state.metrics = True, Metrics(self.state.metrics)
         self.listeners.keep_in_phase_order()
         for event, phase, method in (
             (Events.STARTED, Phase.PARTITION, self._join),
+            (Events.STARTED, Phase.SEED, self._start_training),  # a checkpoint may not hold an optimizer's mode,
+            (Events.STARTED, Phase.PLAN, self._start_training),  # or may hold eval mode
             (Events.STARTED, Phase.PLAN, self._warn_of_slips),
             *self.epochs.listeners(),
             (Events.GRADIENTS_READY, Phase.NORMALIZE, self.keeper.normalize),
@@ -192,6 +197,9 @@ class Controller:
         state.layout = take_place(state.device, self.needs.layout, synced=synced) if state.optimizers else Layout()
         self.agreement.join(state.layout)
 
+    def _start_training(self, engine: IgniteEngine) -> None:
+        self.modes.start_training(self.state.optimizers)
+
     def _warn_of_slips(self, engine: IgniteEngine) -> None:
         if self.step is process_function(engine):  # another step function may set the modes itself
             warn_of_eval_mode(self.state.model)
@@ -213,6 +221,7 @@ class Controller:
     def _end(self, engine: IgniteEngine) -> None:
         if self.active and not self._ended:
             self._ended = True
+            self.modes.end_training(self.state.optimizers)
             self.fire(Events.RUN_ENDING)
 
 

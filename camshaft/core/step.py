@@ -42,6 +42,7 @@ class Step:
         if controller.step is not self:
             raise TypeError("Give the engine the step itself, not a function that calls it. Or extend its __call__.")
         if not controller.active:  # a stock engine with none of our handlers
+            controller.modes.start_training(self.optimizers)
             controller.keeper.window.is_open = False
             controller.keeper.add_batch(last=True)
         controller.state.batch = batch

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ignite.engine import Engine as IgniteEngine
-from torch import nn
+from torch import Tensor, nn
 
+from camshaft.common.metric_writes import Metrics, Observer
 from camshaft.compat.adopt import prepare
 from camshaft.compat.adopted_step import AdoptedStep
 from camshaft.compat.listeners import Listener
@@ -42,6 +43,7 @@ class Run:
         self.state: State = controller.state
         #: Every name that a validation has put in `state.metrics`.
         self.validated: set[str] = set()
+        self._observers: list[Observer] = []
 
     @property
     def id(self) -> str:
@@ -72,6 +74,26 @@ class Run:
     def upcoming_batch(self) -> Any:
         """The next batch if it has been read ahead, and otherwise None."""
         return self._controller.epochs.feed.upcoming
+
+    def eval_weights(self) -> AbstractContextManager[list[Tensor]]:
+        """Return a context in which optimizers that have `train()` and `eval()` are in eval mode.
+
+        It yields the parameters of those optimizers, and afterwards puts back every bit of them.
+        """
+        return self._controller.modes.evaluating(self.state.optimizers)
+
+    @contextmanager
+    def observing_metrics(self, observer: Observer) -> Iterator[None]:
+        """Within this context, `observer(name, value)` is called for each assignment to `state.metrics`."""
+        values = self.state.metrics
+        metrics = self.state.metrics = values if isinstance(values, Metrics) else Metrics(values)
+        self._observers.append(observer)
+        metrics.observe(self._observers)
+        try:
+            yield
+        finally:
+            self._observers.remove(observer)
+            metrics.observe(self._observers)
 
     # The other handlers
 
