@@ -60,7 +60,7 @@ class EMA(Handler):
 
     @on(Events.STARTED, phase=Phase.SEED)
     def allocate(self, engine: Engine) -> None:
-        named = named_parameters(run_of(engine).state.model)
+        named, self._versions_at_end = named_parameters(run_of(engine).state.model), []
         self._parameters = {name: p for name, p in named.items() if p.is_floating_point() or p.is_complex()}
         if not self._averages:
             self._averages = {
@@ -88,7 +88,8 @@ class EMA(Handler):
 
     @on(Events.VALIDATION_STARTED, phase=Phase.PLACE)
     def swap_in(self, engine: Engine) -> None:
-        if self._averages and not run_of(engine).is_active and self._versions() != self._versions_at_end:
+        has_ended = self._versions_at_end or not run_of(engine).is_active
+        if self._averages and has_ended and self._versions() != self._versions_at_end:
             notify("The weights have been replaced since the run, so they are validated and not its average.")
         else:
             run_of(engine).state.validation_contexts.enter_context(self.applied())

@@ -1,5 +1,6 @@
 """Going through held-out data without disturbing the training."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 
 from camshaft.common.models import is_distributed
+from camshaft.common.modes import modes_kept, modules_in_mode
 from camshaft.compat.adopt import prepare
-from camshaft.core.events import Events
+from camshaft.core.events import Events, Phase
 from camshaft.core.passes import Forward, Passes, Scored
 from camshaft.data import inspection, randomness
 from camshaft.data.feed import whole_pass
@@ -16,24 +18,54 @@ from camshaft.distributed.collectives import gather_json
 from camshaft.kit.run import Run
 from camshaft.losses.loss import LossFunction
 
+_LACKS_GRADIENTS = re.compile("requires?[ _]grad|not have been used in the graph")
+
 
 @contextmanager
 def validating(run: Run) -> Iterator[dict[str, Any]]:
     """Run a block as a validation: in eval mode, with no gradients, and between the validation's events.
 
     It yields a dict for the block's results, which are put in `state.metrics` before
-    VALIDATION_COMPLETED fires. Modes and random states are left as they were found.
+    VALIDATION_COMPLETED fires. What listeners put in `state.metrics` is then added to that dict.
+    Modes, weights and random states are left as they were found.
     """
     results: dict[str, Any] = {}
-    with _leaving_no_trace(run), torch.no_grad(), run.state.validation_contexts:
-        for module in run.modules:
-            module.eval()
-        run.fire(Events.VALIDATION_STARTED)
-        yield results
-    run.state.metrics.update(results)
-    run.validated.update(results)
-    with _leaving_no_trace(run):
-        run.fire(Events.VALIDATION_COMPLETED)
+    written: dict[str, Any] = {}
+    with run.observing_metrics(written.__setitem__):
+        with _leaving_no_trace(run), _without_gradients(), run.state.validation_contexts:
+            _start_validation(run)
+            yield results
+        run.state.metrics.update(results)
+        run.validated.update(results)
+        with _leaving_no_trace(run):
+            run.fire(Events.VALIDATION_COMPLETED)
+    results.update(written)
+
+
+def _start_validation(run: Run) -> None:
+    """The weights are put in place before the modules go into eval mode, in which an adapter may merge them."""
+    listeners, contexts = prepare(run.engine).listeners, run.state.validation_contexts
+    placed = Phase.DISTRIBUTE.position + 1
+    contexts.enter_context(run.eval_weights())
+    for _, call in listeners.calls(Events.VALIDATION_STARTED, range(placed)):
+        call()
+    contexts.enter_context(modules_in_mode(run.modules, training=False))
+    for _, call in listeners.calls(Events.VALIDATION_STARTED, range(placed, len(Phase))):
+        call()
+
+
+@contextmanager
+def _without_gradients() -> Iterator[None]:
+    try:
+        with torch.no_grad():
+            yield
+    except RuntimeError as error:
+        if _LACKS_GRADIENTS.search(str(error)):
+            error.add_note(
+                "Validation runs under torch.no_grad(). If the forward pass, the loss or a metric takes gradients, "
+                "decorate that function with @torch.enable_grad()."
+            )
+        raise
 
 
 def scored_batches(
@@ -79,14 +111,10 @@ def _empty(name: str) -> ValueError:
 @contextmanager
 def _leaving_no_trace(run: Run) -> Iterator[None]:
     state = run.state
-    modes = [(module, module.training) for root in run.modules for module in root.modules()]
     values = {name: getattr(state, name) for name in ("batch", "filler", "prediction", "target", "loss")}
     try:
-        with randomness.preserved(state.device):
+        with modes_kept(run.modules), randomness.preserved(state.device):
             yield
     finally:
         for name, value in values.items():
             setattr(state, name, value)
-        for module, training in modes:  # parents first, and through train(), which modules may override
-            if module.training != training:
-                module.train(training)

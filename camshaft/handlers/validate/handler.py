@@ -107,20 +107,13 @@ class Validate(Handler):
             self._validate_and_report(run_of(engine))
 
     def _validate_and_report(self, run: Run) -> None:
-        metrics, before = run.state.metrics, dict(run.state.metrics)
-        self._warn_of_unlogged(run, self._validate(run))
-        offers = [
-            each.offered_scores() for each in run.handlers if each is not self and hasattr(each, "offered_scores")
-        ]
-        others = {name for offer in offers for name in offer.names}
-        prefixes = tuple(offer.prefix for offer in offers if offer.prefix)
-        own = {name for name in run.validated - others if not name.startswith(prefixes)} | set(self._offer.names)
-        # What a listener of VALIDATION_COMPLETED adds is a result too, even where it sets the same value again.
-        run.report_validation({k: v for k, v in metrics.items() if before.get(k, before) is not v or k in own})
+        results = self._validate(run)
+        self._warn_of_unlogged(run, results)
+        run.report_validation(results)
 
     def _warn_of_unlogged(self, run: Run, results: Mapping[str, Any]) -> None:
         names = [name for name in lost_on_sinks(results) if name not in self._unlogged]
-        if names and run.state.layout.rank == 0 and any(hasattr(each, "on_publish") for each in run.handlers):
+        if names and run.state.layout.rank == 0 and run.handlers_with("on_publish"):
             self._unlogged.update(names)
             warn(
                 f"Sinks cannot log a sequence of arrays, so these are whole only in state.metrics: {', '.join(names)}. "
