@@ -13,8 +13,8 @@ from itertools import count
 from pathlib import Path
 
 from camshaft.common.notices import warn
-from camshaft.storage.errors import CheckpointError
-from camshaft.storage.manifest import FILE_NAME, NAME, Manifest
+from camshaft.storage.errors import CheckpointError, Damaged
+from camshaft.storage.manifest import FILE_NAME, NAME, Manifest, read_manifest
 from camshaft.storage.retention import Retention
 
 LOCK = ".camshaft.lock"
@@ -72,6 +72,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """The system frees the lock when its process dies, and forked loader workers do not inherit it."""
         taken = CheckpointError(f"Another run is using {self.path}. Stop that one, or choose another directory.")
+        self._refuse_a_step()
         self.path.mkdir(parents=True, exist_ok=True)
         key = self.path.resolve()
         if key in _locked_here:
@@ -88,6 +89,15 @@ class RunFolder:
                 yield
             finally:
                 _locked_here.discard(key)
+
+    def _refuse_a_step(self) -> None:
+        with suppress(Damaged):  # a run's folder has no manifest of ours
+            step = read_manifest(self.path).step
+            raise CheckpointError(
+                f"{self.path} is one step's folder, and a run needs the folder that holds its steps. To resume from "
+                f"this step, pass Checkpoint({str(self.path.parent)!r}, resume={step}). "
+                "To start a new run from its weights, call load_model."
+            )
 
     def recover(self) -> None:
         """Finish or undo whatever a dead run was in the middle of."""

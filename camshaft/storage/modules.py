@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from camshaft.common.models import plain_key as plain_key
 from camshaft.common.models import unwrapped
+from camshaft.common.modes import holds_merged_weights as holds_merged_weights
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.reading import Stored, materialize
 from camshaft.storage.snapshot import identity

@@ -3,7 +3,8 @@
 import json
 import math
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,16 @@ from camshaft.distributed.devices import available_devices
 from camshaft.storage import codec
 from camshaft.storage.errors import Damaged
 from camshaft.storage.manifest import FILE_NAME, Manifest
+
+
+@contextmanager
+def utf8_name(path: Path) -> Iterator[str]:
+    """Yield a name under which safetensors can open the file. It takes none that is not UTF-8."""
+    if not any("\ud800" <= character <= "\udfff" for character in str(path)):
+        yield str(path)
+        return
+    with path.open("rb") as file:
+        yield f"/dev/fd/{file.fileno()}"
 
 
 class Stored:
@@ -107,7 +118,8 @@ class CheckpointReader:
             if match is None or match[1] != part or (part == "local" and int(match[2] or 0) != rank):
                 continue
             try:
-                file = safe_open(self.folder / name, "pt")
+                with utf8_name(self.folder / name) as path:
+                    file = safe_open(path, "pt")
                 header = json.loads(file.metadata()["camshaft"])
                 tree = header.get("tree", tree)
                 for each in file.keys():  # noqa: SIM118

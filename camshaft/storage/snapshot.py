@@ -39,6 +39,9 @@ class Snapshot:
     def add(self, part: str, tree: Any) -> None:
         self._trees[part] = codec.encode(tree, lambda tensor, path: self._put(part, tensor, path))
 
+    def has(self, part: str) -> bool:
+        return part in self._trees
+
     def finish(self) -> None:
         for device in self._devices:
             torch.cuda.synchronize(device)

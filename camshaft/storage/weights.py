@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from camshaft.common.modes import holds_merged_weights
 from camshaft.common.notices import warn
 from camshaft.common.options import check_choice, check_integer
 from camshaft.storage.choosing import readable_manifests
@@ -16,7 +17,7 @@ from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.folder import RunFolder, sync
 from camshaft.storage.manifest import FILE_NAME, NAME, read_manifest, verify
 from camshaft.storage.modules import LoadReport, load_weights
-from camshaft.storage.reading import CheckpointReader, Stored
+from camshaft.storage.reading import CheckpointReader, Stored, utf8_name
 from camshaft.storage.retention import ranking
 from camshaft.storage.writer import write_tensors
 
@@ -34,7 +35,13 @@ def load_model(
     `which` is "newest", "best" or a step. `weights` is "raw", "ema", or "scored": those that
     validation saw. Without `strict`, what fits is loaded, and the rest is warned of and returned.
     """
-    report = load_weights(model, _stored_weights(Path(path), which, weights)[0], strict=strict, source=str(path))
+    stored, reader = _stored_weights(Path(path), which, weights)
+    if reader is not None and holds_merged_weights(model):
+        warn(
+            "This model changes its weights in eval(), and is in eval mode, so that change is missing from the weights "
+            "that are loaded. Call model.train() before load_model, and model.eval() after it."
+        )
+    report = load_weights(model, stored, strict=strict, source=str(path))
     if any(report):
         warn(f"Only part of the model was loaded from {path} ({report}).")
     return report
@@ -81,7 +88,8 @@ def _stored_weights(path: Path, which: str | int, weights: str) -> tuple[dict[st
         if which != "newest" or weights == "ema":
             raise CheckpointError(f"{path} is one file, so there is nothing to choose from. Pass the run's folder.")
         try:
-            return dict(load_file(path)), None
+            with utf8_name(path) as name:
+                return dict(load_file(name)), None
         except (SafetensorError, OSError) as error:
             raise CheckpointError(
                 f"{path} is not a safetensors file ({error}). Pickled files are never read."

@@ -7,9 +7,19 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from camshaft.kit import Claim, Run, fingerprint, gather_json, local_part, named_parameters, plain_numbers, unwrapped
+from camshaft.kit import (
+    Claim,
+    Run,
+    fingerprint,
+    gather_json,
+    local_part,
+    named_parameters,
+    plain_numbers,
+    unwrapped,
+    warn,
+)
 from camshaft.storage import codec
-from camshaft.storage.modules import plain_key, weights_of
+from camshaft.storage.modules import holds_merged_weights, plain_key, weights_of
 from camshaft.storage.optimizers import Options, optimizer_state, options_of
 from camshaft.storage.snapshot import Buffers, Snapshot, is_finite
 
@@ -94,14 +104,18 @@ class Contents:
     def snapshot(self) -> Snapshot:
         """Collective."""
         run, state, progress = self.run, self.run.state, self.run.progress()
+        if holds_merged_weights(state.model):
+            warn(
+                "This model changes its weights in eval(), and is saved in eval mode, so a model that loads them "
+                "would make that change twice. Call model.train() after your own evaluations."
+            )
         snapshot = Snapshot(state.layout.rank, self._buffers)
         weights, names = weights_of(state.model), self.names()
         snapshot.add("model", weights)
         for name, tensor in snapshot.tensors["model"].items():
             if name not in self._never_finite:  # a buffer may reach infinity in good health, as a running minimum
                 snapshot.weights.append((name, tensor, not isinstance(weights.get(name), nn.Parameter)))
-        if (averager := self.averager()) is not None:
-            other = averager.averaged_weights()
+        if other := self._scored_weights(names):
             swapped = {
                 key: other[names[v]] for key, v in weights.items() if isinstance(v, Tensor) and names.get(v) in other
             }
@@ -128,6 +142,13 @@ class Contents:
         snapshot.add("local", local_state)
         snapshot.finish()
         return snapshot
+
+    def _scored_weights(self, names: dict[Tensor, str]) -> dict[str, Tensor]:
+        """By name, what validation sees in place of the parameters: averages, or an optimizer's eval weights."""
+        averager = self.averager()
+        averages = {} if averager is None else averager.averaged_weights()
+        with self.run.eval_weights() as parameters:
+            return {names[p]: p.detach().clone() for p in parameters if names[p] not in averages} | dict(averages)
 
     def _optimizer_states(self) -> dict[str, Any]:
         pairs, names = zip(self.run.state.optimizers, self.chosen, strict=True), self.names()

@@ -256,16 +256,17 @@ class Checkpoint(Handler):
     def _take_snapshot(self) -> None:
         self._collect(wait=True)  # its buffers are needed again
         run, step = self._run, self._run.state.step
+        snapshot = self._contents.snapshot()
         manifest = Manifest(
             step=step,
             run_id=run.id,
             ranks=self._contents.ranks(),
             scores=self._scores[1] if self._scores[0] == step else {},
             ranked_by=None if self.score is None else [self.score, self.mode],
-            scored_weights="raw" if self._contents.averager() is None else "ema",
+            scored_weights="ema" if snapshot.has("ema") else "raw",
             files={},
         )
-        self._writer.prepare(self._contents.snapshot(), manifest)
+        self._writer.prepare(snapshot, manifest)
         self._saved = self._moment()
 
     def _collect(self, *, wait: bool) -> bool:

@@ -40,10 +40,8 @@ def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[
     for part in leave_out:
         check_choice("Each of leave_out", part, sorted(parts))
 
+    _restore_switches(contents, shared["switches"])  # first, since a change of mode may change the weights
     load_weights(state.model, reader.tree("model"), strict=True, source=str(reader.folder))
-    switches = contents.switches()
-    for key in shared["switches"].keys() & switches.keys():
-        setattr(*switches[key], shared["switches"][key])
     buffers = contents.model_buffers()
     with torch.no_grad():
         for key, value in local["buffers"].items():
@@ -59,6 +57,15 @@ def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[
         None if "data" in leave_out else materialize(local["data"]),
         None if "random" in leave_out else _own_random(contents, materialize(local["random"]), reader),
     )
+
+
+def _restore_switches(contents: Contents, flipped: dict[str, bool]) -> None:
+    wanted = [(*switch, flipped.get(key, getattr(*switch))) for key, switch in contents.switches().items()]
+    for owner, attribute, value in wanted:  # parents first
+        if getattr(owner, attribute) != value:
+            if attribute == "training":
+                owner.train(value)
+            setattr(owner, attribute, value)
 
 
 def _restore_optimizers(contents: Contents, saved: list[dict[str, Any]], leave_out: Collection[str]) -> None:
