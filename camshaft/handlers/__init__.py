@@ -19,7 +19,7 @@ from .profile import Profile
 from .ranks.gradient_sync import GradientSync
 from .ranks.shard import Shard
 from .ranks.tensor_parallel import TensorParallel
-from .schedule import Schedule
+from .schedule.handler import Schedule
 from .seed import Seed
 from .throughput import Throughput
 from .to_device.handler import ToDevice

@@ -78,3 +78,59 @@ def test_a_second_stage_peaks_at_a_rate_set_by_hand():
         engine.state.optimizers[0].param_groups[0].update(by_hand)
         engine.run([gradients(1)] * 2)
     assert rates == [1, 0, 1, 0, 0.01, 0]
+
+
+class Recording:
+    def __init__(self, optimizer):
+        self.optimizer, self.calls = optimizer, []
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def scheduler_with(step, optimizer):
+    return type("Own", (Recording,), {"step": step})(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("step", "options", "calls"),
+    [
+        (lambda self, epoch: self.calls.append(epoch), {"per": "epoch"}, [1, 2]),
+        (lambda self, global_step, /: self.calls.append(global_step), {}, [1, 2, 3, 4]),
+        (lambda self, epoch=None: self.calls.append(epoch), {"per": "epoch"}, [None, None]),
+        (lambda self, value: self.calls.append(value), {"metric": "valid/loss"}, [-2, -4]),
+        (lambda self, *args, **kwargs: self.calls.append(args), {"metric": "valid/loss"}, [(-2,), (-4,)]),
+        (
+            lambda self, epoch=None, metrics=None: self.calls.append((epoch, metrics)),
+            {"metric": "valid/loss"},
+            [(None, -2), (None, -4)],
+        ),
+        (
+            lambda self, val_loss, epoch: self.calls.append((epoch, val_loss)),
+            {"metric": "valid/loss"},
+            [(1, -2), (2, -4)],
+        ),
+    ],
+)
+def test_a_schedulers_step_gets_what_its_signature_names(step, options, calls):
+    engine, _ = weight_engine(Validate([gradients(1)]))
+    scheduler = scheduler_with(step, engine.state.optimizers[0])
+    engine.attach(Schedule(scheduler, **options)).run([gradients(1)] * 2, max_epochs=2)
+    assert scheduler.calls == calls
+
+
+@pytest.mark.parametrize(
+    ("step", "options", "remedy"),
+    [
+        (lambda self, t: None, {}, "name that parameter epoch, step or metric"),
+        (lambda self, epoch: None, {}, "per='epoch'"),
+        (lambda self, metric: None, {}, "needs a metric"),
+        (lambda self, epoch=None: None, {"metric": "valid/loss"}, "takes a score"),
+    ],
+)
+def test_a_step_that_cannot_be_called_rightly_is_refused(step, options, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        Schedule(scheduler_with(step, None), **options)

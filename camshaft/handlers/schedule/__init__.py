@@ -1,0 +1,1 @@
+"""Driving a learning-rate scheduler."""
