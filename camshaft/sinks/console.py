@@ -50,7 +50,7 @@ class ConsoleSink(Sink):
         elif message.topic != "params":
             self._show_progress()
             saved = message.topic == "checkpoint"
-            text = f"saved {message.values.get('path')}" if saved else _describe(message.values)
+            text = f"saved {_one_line(message.values.get('path'))}" if saved else _describe(message.values)
             self._print(f"{self._position(message.step)}  {text}")
 
     def _end(self, message: Message) -> None:
@@ -142,7 +142,11 @@ class _Bar:
 
 
 def _describe(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {_format(value)}" for name, value in values.items())
+    return "  ".join(f"{_one_line(name)} {_format(value)}" for name, value in values.items())
+
+
+def _one_line(name: object) -> str:
+    return str(name).replace("\n", "\\n")
 
 
 def _format(value: Any) -> str:

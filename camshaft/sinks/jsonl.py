@@ -17,7 +17,7 @@ from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.credentials import scrub, scrub_settings
 from camshaft.sinks.values import file_name, is_figure, render
 
-_METRIC_TOPICS = ("training_step", "validation")
+_METRIC_TOPICS = ("training_step", "training_metrics", "validation")
 
 
 class JsonlSink(Sink):
@@ -34,15 +34,16 @@ class JsonlSink(Sink):
             raise ValueError(f"path must name a file, such as {self.path / 'metrics.jsonl'}, not a folder.")
         self._file: Appender | None = None
         self._first_step = 0
-        self._recorded: set[tuple[str, str]] = set()  # the topics and names at the first step
+        #: By topic and name: the latest step and value that the file had when the run resumed.
+        self._recorded: dict[tuple[str, str], tuple[int, Any]] = {}
 
     def receive(self, message: Message) -> None:
         values = message.values
         if message.topic == "run_started":
             self._open(message)
             values = {**values, **{key: scrub_settings(values.get(key) or {}) for key in ("params", "tags")}}
-        elif message.step == self._first_step and message.topic in _METRIC_TOPICS:
-            values = {k: v for k, v in values.items() if (message.topic, k) not in self._recorded}
+        elif message.step <= self._first_step and message.topic in _METRIC_TOPICS:
+            values = {k: v for k, v in values.items() if not self._is_repeat(message, k)}
             if not values:
                 return
         if self._file is None:
@@ -57,9 +58,14 @@ class JsonlSink(Sink):
             if message.topic == "run_ended":
                 self._close()
 
+    def _is_repeat(self, message: Message, name: str) -> bool:
+        """A step has one training report, but may be evaluated again with another result."""
+        step, value = self._recorded.get((message.topic, name), (None, None))
+        return step == message.step and (message.topic == "training_step" or value == _plain(message.values[name]))
+
     def _open(self, start: Message) -> None:
         self._close()
-        self._first_step, self._recorded = start.step, set()
+        self._first_step, self._recorded = start.step, {}
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if self.path.is_file() and self.path.stat().st_size:
@@ -96,8 +102,7 @@ class JsonlSink(Sink):
                     stretch = end
                 else:  # a checkpoint is reported when its write ends, among later steps
                     scattered.append(json.dumps(line).encode() + b"\n")
-                if line["step"] == step:
-                    self._recorded.update((line["topic"], name) for name in line)
+                self._recorded |= {(line["topic"], name): (line["step"], value) for name, value in line.items()}
             offset = end
         with path.open("r+b") as file:
             file.truncate(stretch)

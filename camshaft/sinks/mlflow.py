@@ -21,6 +21,7 @@ from camshaft.sinks.values import file_name, sort_values
 _CHORE_SECONDS = 1.0
 _SAMPLE_SECONDS = 10.0
 _LONGEST_REASON = 4000
+_TICK_SECONDS = 0.0015  # MLflow's clock counts whole milliseconds
 
 
 class MLflowSink(Sink):
@@ -142,16 +143,20 @@ class _Run:
         self._spool, self._sender, self._monitor, self._log_model = spool, sender, monitor, log_model
         self._git = GitQuery()
         self._first_step = start.step
+        self._step, self._time = start.step, start.time
         self._checkpoints: dict[str, str] = {}
         self._next_chores = start.time + _CHORE_SECONDS
         self._next_sample = start.time + _SAMPLE_SECONDS
 
     def add(self, message: Message) -> None:
+        # Of two values at one step, MLflow shows the one with the later time.
+        self._time = max(message.time, self._time + _TICK_SECONDS) if message.step == self._step else message.time
+        self._step = message.step
         if message.topic == "params":
             self._spool.add_settings("params", message.step, scrub_settings(message.values))
         elif message.topic == "checkpoint":
             self._add_checkpoint(message)
-        elif not self._spool.add_numbers(message.step, message.time, message.values):
+        elif not self._spool.add_numbers(message.step, self._time, message.values):
             self._add_mixed(message)
         if message.time >= self._next_chores:
             self._next_chores = message.time + _CHORE_SECONDS
@@ -195,7 +200,7 @@ class _Run:
 
     def _add_mixed(self, message: Message) -> None:
         contents = sort_values(message.values)
-        self._spool.add_numbers(message.step, message.time, contents.numbers)
+        self._spool.add_numbers(message.step, self._time, contents.numbers)
         files = {
             ("figures", "png"): contents.figures,
             ("text", "txt"): {name: scrub(text).encode() for name, text in contents.texts.items()},

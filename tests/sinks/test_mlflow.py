@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -97,6 +98,17 @@ def test_a_resume_on_another_node_repeats_no_step_and_keeps_changed_params(uri, 
     assert (history(client, run, "valid/loss"), history(client, run, "test")) == ([(5, 1)], [(8, 1)])
     assert run.data.params == {"lr": "1", "lr.from_step_4": "2", "lr.from_step_8": "1"}
     assert (run.info.status, run.data.tags["camshaft.stop_reason"]) == ("FAILED", "boom")
+
+
+def test_a_second_value_at_one_step_is_kept_and_shown_and_a_repeat_is_not(uri, client):
+    sink = MLflowSink("e", uri)
+    start, now = started("a"), time.time()
+    feed(sink, start, *(Message("mine", 2, {"score": value}, now) for value in (3, 2, 2, 1)), ended(2))
+    assert find_run(client, "a").data.metrics["score"] == 1
+    for value in (1, 0):
+        feed(sink, started("a", 2, resumed=True), Message("mine", 2, {"score": value}), ended(2))
+    run = find_run(client, "a")
+    assert sorted(history(client, run, "score")) == [(2, 0), (2, 1), (2, 2), (2, 3)] and run.data.metrics["score"] == 0
 
 
 def test_a_resumed_run_sends_what_the_killed_one_left(uri, client):

@@ -8,11 +8,14 @@ from typing import Any
 from ignite.engine import Engine as IgniteEngine
 
 from camshaft import Engine, Events, Every, Handler, Phase, on
-from camshaft.kit import Attachment, Means, Run, check_when, plain_numbers, run_of, same_on_all_ranks
+from camshaft.kit import Attachment, Means, Run, check_when, run_of, same_on_all_ranks
 from camshaft.sinks import Message, Sink
 
 from .dispatch import Dispatcher
-from .summary import effective_batch, introduction, outcome, plain
+from .divergence import DivergenceCheck
+from .summary import effective_batch, introduction, optimizer_options, outcome, plain
+from .unreported import Unreported
+from .watching import Watcher
 
 _SMOOTHING = 0.98
 
@@ -21,7 +24,8 @@ class EventBus(Handler):
     """Turn the run into messages for sinks and subscribers, on the first rank.
 
     `training_step` comes on the schedule `when`, with the mean loss over all ranks' targets since
-    the last report. A sink or subscriber that raises is reported once, and training goes on.
+    the last report. A number in `state.metrics` is sent once, under the step in which it was set.
+    A sink or subscriber that raises is reported once, and training goes on.
 
     >>> bus = EventBus()
     >>> bus.subscribe("samples", lambda message: print(message.values["text"]))
@@ -46,6 +50,13 @@ class EventBus(Handler):
         self._smoothed = [0.0, 0.0]
         self._run: Run | None = None
         self._batch_known = False
+        self._unreported = Unreported()
+        self._watchers: list[Watcher] = []
+        self._divergence = DivergenceCheck()
+        #: The optimizers' options as they are logged, and as they were when the run last stopped.
+        self._options: dict[str, Any] = {}
+        self._options_at_stop: dict[str, Any] = {}
+        self._last_start: dict[str, Any] = {}
         self._last_ending: dict[str, Any] | None = None
 
     def subscribe(self, topic: str, fn: Callable[[Message], Any]) -> None:
@@ -62,17 +73,25 @@ class EventBus(Handler):
         if run is None or not reopens or self._last_ending is None:
             self._dispatcher.send(message)
             return
-        self._start(run, {**introduction(run), "resumed": True, "rewound_from": None})
+        self._start(run, {**self._last_start, "resumed": True, "rewound_from": None})
         self._dispatcher.send(message)
         self._end(run, self._last_ending)
 
     def watch(self, evaluator: IgniteEngine, prefix: str = "valid") -> None:
-        """Publish an ignite evaluator's metrics as `<prefix>/<name>` whenever it completes."""
+        """Publish an ignite evaluator's metrics as `<prefix>/<name>` whenever it completes.
 
-        def publish_metrics() -> None:
-            self.publish("validation", plain_numbers({f"{prefix}/{k}": v for k, v in evaluator.state.metrics.items()}))
+        If it runs on the training data as well as on other data, the former's are `train_set/<name>`.
+        """
+        watcher = Watcher(prefix)
+        self._watchers.append(watcher)
 
-        evaluator.add_event_handler(Events.COMPLETED, publish_metrics)
+        def take_metrics() -> None:
+            watcher.add(evaluator.state, self._run.state if self._run else None)
+            if not self._dispatcher.is_open:  # otherwise with the next report, when all of this step's runs are known
+                for message in watcher.take():
+                    self.publish(message.topic, message.values)
+
+        evaluator.add_event_handler(Events.COMPLETED, take_metrics)
 
     def on_attach(self, attachment: Attachment) -> None:
         self._run = attachment.run
@@ -85,19 +104,32 @@ class EventBus(Handler):
     def open(self, engine: Engine) -> None:
         run = run_of(engine)
         if not run.state.resumed:
-            self._losses, self._steps, self._smoothed = Means(), 0, [0.0, 0.0]
+            self._losses, self._steps, self._smoothed, self._options = Means(), 0, [0.0, 0.0], {}
         self._batch_known = run.state.resumed
+        run.state.run_contexts.enter_context(self._unreported.following(run))
+        self._divergence.start(run)
+        # What a schedule or the optimizer itself has changed since the first start is no new choice.
+        self._options = {
+            name: self._options.get(name, value) if self._options_at_stop.get(name) == value else value
+            for name, value in optimizer_options(run.state).items()
+        }
+        self._last_start = introduction(run, self._options)
         run.state.run_contexts.enter_context(self._reporting(run))
 
     @contextmanager
     def _reporting(self, run: Run) -> Iterator[None]:
-        self._start(run, introduction(run))
+        self._start(run, self._last_start)
         try:
             yield
         except BaseException as error:
-            self._end(run, outcome(run, error))
+            self._stop(run, outcome(run, error))
             raise
-        self._end(run, outcome(run, None))
+        self._stop(run, outcome(run, None, self._divergence.non_finite))
+
+    def _stop(self, run: Run, values: dict[str, Any]) -> None:
+        self._options_at_stop = optimizer_options(run.state)
+        self._queue += self._unreported.take_final()
+        self._end(run, values)
 
     def _start(self, run: Run, values: dict[str, Any]) -> None:
         step = run.state.step
@@ -129,10 +161,29 @@ class EventBus(Handler):
                 self._queue.insert(0, Message("params", run.state.step, effective_batch(run.state)))
         self._summarize(run)
 
+    @on(Events.ITERATION_COMPLETED, phase=Phase.FINISH)
+    def begin_step(self, engine: Engine) -> None:
+        self._unreported.begin_step()
+
+    # As a listener of this event, the bus has its state put back if a resumed run fires the event again.
+    @on(Events.EPOCH_STARTED, phase=Phase.PLACE)
+    def begin_epoch(self, engine: Engine) -> None:
+        self._queue += self._unreported.take_final()
+        self._unreported.begin_epoch()
+
+    @on(Events.EPOCH_COMPLETED | Events.TERMINATE | Events.RUN_ENDING, phase=Phase.PLACE)
+    def begin_ending(self, engine: Engine) -> None:
+        self._unreported.begin_ending()
+
     # Where ignite reads a stream, only these events tell that its last batch has been.
     @on(Events.EPOCH_COMPLETED | Events.RUN_ENDING, phase=Phase.MEASURE)
     def catch_up(self, engine: Engine) -> None:
         self._summarize(run_of(engine))
+        self._queue += self._unreported.take_final()
+
+    @on(Events.RUN_ENDING, phase=Phase.SAVE)
+    def check_weights(self, engine: Engine) -> None:
+        self._divergence.check(run_of(engine))
 
     def _summarize(self, run: Run) -> None:
         state = run.state
@@ -142,31 +193,40 @@ class EventBus(Handler):
         for name, mean in self._losses.over_ranks(state.layout).items():
             values["train/" + name] = mean
         if "train/loss" in values:
-            self._add_running_average(values)
-        others = {k: value for k, value in state.metrics.items() if k not in values and k not in run.validated}
-        values |= plain_numbers(others)
+            values["train/loss_avg"] = self._running_average(values["train/loss"])
+        earlier = self._unreported.move_into(values)
         self._queue.insert(0, Message("training_step", state.step, values))
+        if earlier:
+            self._queue[:0] = earlier
         self._losses, self._steps = Means(), 0
 
-    def _add_running_average(self, values: dict[str, Any]) -> None:
-        total, weight = self._smoothed
-        if math.isfinite(values["train/loss"]):  # a NaN would stay in it for good
-            kept = _SMOOTHING**self._steps
-            total, weight = self._smoothed = [
-                kept * total + (1 - kept) * values["train/loss"],
-                kept * weight + (1 - kept),
-            ]
-        if weight:
-            values["train/loss_avg"] = total / weight
+    def _running_average(self, loss: float) -> float:
+        if not math.isfinite(loss):  # it shows in this report, but would stay in the sums for good
+            return loss
+        (total, weight), kept = self._smoothed, _SMOOTHING**self._steps
+        total, weight = self._smoothed = [kept * total + (1 - kept) * loss, kept * weight + (1 - kept)]
+        return total / weight
 
     @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.REPORT)
     @on(Events.RUN_ENDING, phase=Phase.REPORT)
     def report(self, engine: IgniteEngine) -> None:
+        for watcher in self._watchers:
+            self._queue += watcher.take()
         while self._queue:
             self._dispatcher.send(self._queue.pop(0))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"losses": self._losses.totals(), "steps": self._steps, "smoothed": self._smoothed}
+        run = self._run if self._dispatcher.is_open else None
+        return {
+            "losses": self._losses.totals(),
+            "steps": self._steps,
+            "smoothed": self._smoothed,
+            "unreported": self._unreported.saved(),
+            "options": self._options,
+            "options_at_stop": optimizer_options(run.state) if run else self._options_at_stop,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._losses, self._steps, self._smoothed = Means(state["losses"]), state["steps"], state["smoothed"]
+        self._unreported.load(state.get("unreported", {}))
+        self._options, self._options_at_stop = state.get("options", {}), state.get("options_at_stop", {})

@@ -11,6 +11,8 @@ from camshaft import Engine, Every, State
 from camshaft.kit import Run, unwrapped, versions
 
 _SECRET = re.compile("password|passwd|secret|credential|api_?key|(^|_)token$", re.IGNORECASE)
+#: What OneCycleLR and CyclicLR keep in the optimizer's groups.
+_CYCLE_OPTIONS = ("max_lr", "min_lr", "base_momentum", "max_momentum")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 
 
@@ -19,16 +21,15 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def introduction(run: Run) -> dict[str, Any]:
+def introduction(run: Run, options: Mapping[str, Any]) -> dict[str, Any]:
     state, engine = run.state, cast(Engine, run.engine)
+    settings = {**_params(_settings(run)), **options}
     return {
         "run_id": run.id,
         "resumed": state.resumed,
         "rewound_from": run.rewound_from,
         "total_steps": state.total_steps,
-        "params": {
-            name: _param(value) for name, value in _settings(run).items() if not _SECRET.search(name.split(".")[-1])
-        },
+        "params": {name: value for name, value in settings.items() if not _SECRET.search(name.split(".")[-1])},
         "tags": {f"version.{name}": number for name, number in versions().items()},
         "description": f"```text\n{engine.describe()}\n```",  # MLflow draws tables with no padding
     }
@@ -42,17 +43,32 @@ def _settings(run: Run) -> dict[str, Any]:
         settings["model"] = type(unwrapped(state.model)).__name__
         settings["model.parameters"] = sum(parameter.numel() for parameter in state.model.parameters())
         settings["loss"] = state.loss_fn
+    for handler in run.handlers:
+        settings |= {f"{handler.name}.{option}": value for option, value in handler.settings().items()}
+    return settings
+
+
+def optimizer_options(state: State) -> dict[str, Any]:
+    """The optimizers' options as they are now, but with the rate that a schedule starts from or peaks at."""
+    settings: dict[str, Any] = {}
     for index, optimizer in enumerate(state.optimizers):
         prefix = f"optimizer{index or ''}"
         settings[prefix] = type(optimizer).__name__
-        # A schedule has changed the rate by now, if this is a resumed run.
-        groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
-        for option in optimizer.defaults:
+        groups = [{**group, "lr": _chosen_rate(group, optimizer.defaults)} for group in optimizer.param_groups]
+        for option in (*optimizer.defaults, *_CYCLE_OPTIONS):
             values = [plain(group.get(option)) for group in groups]
             settings[f"{prefix}.{option}"] = values[0] if all(value == values[0] for value in values) else values
-    for handler in run.handlers:
-        settings |= {f"{handler.name}.{option}": value for option, value in handler.settings().items()}
-    return {name: value for name, value in settings.items() if value is not None and not _is_empty(value)}
+    return _params(settings)
+
+
+def _chosen_rate(group: dict[str, Any], defaults: dict[str, Any]) -> Any:
+    if "max_lr" in group and "max_lr" not in defaults:  # OneCycleLR's initial_lr is a fraction of what was chosen
+        return group["max_lr"]
+    return group.get("initial_lr", group.get("lr"))
+
+
+def _params(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: _param(value) for name, value in settings.items() if value is not None and not _is_empty(value)}
 
 
 def _is_empty(value: Any) -> bool:
@@ -76,11 +92,13 @@ def effective_batch(state: State) -> dict[str, Any]:
     return {"effective_batch": round(window.samples), "targets_per_step": round(window.count)}
 
 
-def outcome(run: Run, error: BaseException | None) -> dict[str, Any]:
+def outcome(run: Run, error: BaseException | None, non_finite: str | None = None) -> dict[str, Any]:
     state = run.state
     if error is not None:
         status = "FAILED" if isinstance(error, Exception) else "KILLED"
         reason = _URL_CREDENTIALS.sub("", f"{type(error).__name__}: {error}".removesuffix(": "))
+    elif non_finite is not None:
+        status, reason = "FAILED", f"the run has diverged: {non_finite} is not finite"
     elif state.finished or state.stop_reason is None:
         status = "FINISHED"
         reason = (state.stop_reason or "early stopping") if state.stopped_early else "the maximum was reached"

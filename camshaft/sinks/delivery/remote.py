@@ -1,6 +1,7 @@
 """One run in MLflow, and the rules under which it accepts things."""
 
 import re
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -28,6 +29,11 @@ def legal_key(name: str) -> str:
     return name if name and key == name else f"{key[: _LONGEST_KEY - 9]}-{fingerprint(name)}"
 
 
+def _stored(metric: Metric) -> str:
+    """The value as MLflow keeps it, in a form in which NaN equals NaN."""
+    return repr(min(max(float(metric.value), -sys.float_info.max), sys.float_info.max))
+
+
 class RemoteRun:
     """The run as one segment of the spool sees it. Discard it after any failure."""
 
@@ -44,11 +50,11 @@ class RemoteRun:
         # and leaves the status and the tags alone.
         self.superseded = float(self._tags.get(_ATTEMPT_TAG, 0)) > header["time"]
         self._sets_status = header.get("sets_status", True) and not self.superseded
-        self._latest: dict[str, int] = {}
+        self._latest: dict[str, Metric] = {}
         self._recorded: dict[str, set[int]] = {}
         # A run that the user hands us may hold another training's steps, which are no repeats of ours.
         if not header.get("mlflow_run_id") or header.get("resumed") or self.superseded:
-            self._latest = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+            self._latest = {metric.key: Metric.from_proto(metric) for metric in run.data.to_proto().metrics}
 
     def begin(self) -> None:
         if self._begun or self.superseded:
@@ -80,18 +86,15 @@ class RemoteRun:
         return files
 
     def send(self, points: list[Point]) -> None:
-        metrics: dict[tuple[str, int], Metric] = {}
-        for name, value, milliseconds, step in points:
-            key = self._key(name)
-            if (key, step) not in metrics and self._is_new(key, step):
-                metrics[key, step] = Metric(key, value, milliseconds, step)
+        metrics = [Metric(self._key(name), value, milliseconds, step) for name, value, milliseconds, step in points]
+        metrics = [metric for metric in metrics if self._is_new(metric)]
         params = [Param(key, value) for key, value in self._new_params.items()]
         tags = [RunTag(key, value) for key, value in self._new_tags.items()]
         for start in range(0, max(len(params), len(tags)), _SETTINGS_PER_REQUEST):
             part = slice(start, start + _SETTINGS_PER_REQUEST)
             self._client.log_batch(self._id, params=params[part], tags=tags[part], synchronous=True)
         self._new_params, self._new_tags = {}, {}
-        self._client.log_batch(self._id, metrics=list(metrics.values()), synchronous=True)
+        self._client.log_batch(self._id, metrics=metrics, synchronous=True)
 
     def upload(self, file: Path, folder: str) -> None:
         self._client.log_artifact(self._id, str(file), folder)
@@ -102,13 +105,13 @@ class RemoteRun:
             self._set_tag(f"camshaft.name_of.{key}", encodable(name)[: _LONGEST_VALUE["tags"]], 0)
         return key
 
-    def _is_new(self, key: str, step: int) -> bool:
-        latest = self._latest.get(key)
-        if latest is None or step > latest:
-            self._latest[key] = step
+    def _is_new(self, metric: Metric) -> bool:
+        key, step, latest = metric.key, metric.step, self._latest.get(metric.key)
+        if latest is None or step > latest.step or (step == latest.step and self._is_second_value(metric, latest)):
+            self._latest[key] = metric
             self._recorded.pop(key, None)
             return True
-        if step == latest:
+        if step == latest.step:
             return False
         # An earlier step is a repeat after a resume, or fills a gap. Only the history can tell.
         if key not in self._recorded:
@@ -117,6 +120,11 @@ class RemoteRun:
         new = step not in self._recorded[key]
         self._recorded[key].add(step)
         return new
+
+    def _is_second_value(self, metric: Metric, first: Metric) -> bool:
+        """As opposed to a point that is sent again, or one of a step that a resumed run trains again."""
+        trained_again = metric.step > self._header["step"] and first.timestamp < int(self._header["time"] * 1000)
+        return not trained_again and metric.timestamp > first.timestamp and _stored(metric) != _stored(first)
 
     def _set_param(self, key: str, value: str, step: int) -> None:
         # Params cannot change, so a new value gets a new key: lr, then lr.from_step_500.
