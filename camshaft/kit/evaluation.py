@@ -31,7 +31,7 @@ def validating(run: Run) -> Iterator[dict[str, Any]]:
     """
     results: dict[str, Any] = {}
     written: dict[str, Any] = {}
-    with run.observing_metrics(written.__setitem__):
+    with run.collecting_metrics(written):
         with _leaving_no_trace(run), _without_gradients(), run.state.validation_contexts:
             _start_validation(run)
             yield results

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ignite.engine import Engine as IgniteEngine
 from torch import Tensor, nn
 
-from camshaft.common.metric_writes import Metrics, Observer
+from camshaft.common.metric_writes import Metrics
 from camshaft.compat.adopt import prepare
 from camshaft.compat.adopted_step import AdoptedStep
 from camshaft.compat.listeners import Listener
@@ -43,7 +43,7 @@ class Run:
         self.state: State = controller.state
         #: Every name that a validation has put in `state.metrics`.
         self.validated: set[str] = set()
-        self._observers: list[Observer] = []
+        self._collectors: list[dict[str, Any]] = []
 
     @property
     def id(self) -> str:
@@ -83,17 +83,17 @@ class Run:
         return self._controller.modes.evaluating(self.state.optimizers)
 
     @contextmanager
-    def observing_metrics(self, observer: Observer) -> Iterator[None]:
-        """Within this context, `observer(name, value)` is called for each assignment to `state.metrics`."""
+    def collecting_metrics(self, assigned: dict[str, Any]) -> Iterator[None]:
+        """Within this context, each assignment to `state.metrics` is also made in `assigned`."""
         values = self.state.metrics
         metrics = self.state.metrics = values if isinstance(values, Metrics) else Metrics(values)
-        self._observers.append(observer)
-        metrics.observe(self._observers)
+        self._collectors.append(assigned)
+        metrics.copy_writes_to(self._collectors)
         try:
             yield
         finally:
-            self._observers.remove(observer)
-            metrics.observe(self._observers)
+            self._collectors[:] = [each for each in self._collectors if each is not assigned]
+            metrics.copy_writes_to(self._collectors)
 
     # The other handlers
 
