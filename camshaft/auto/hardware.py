@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 import torch.distributed as dist
 
-from camshaft.common.options import check_integer, check_positive
+from camshaft.common.options import check_flags, check_integer, check_positive
 from camshaft.common.versions import versions
 from camshaft.distributed.devices import available_devices, has_bf16, resolve_device
 from camshaft.distributed.launch import launch
@@ -41,8 +41,9 @@ class DeviceConfig:
 
     def __post_init__(self) -> None:
         check_integer("num_gpus", self.num_gpus, minimum=0, optional=True)
+        check_flags(cuda_available=self.cuda_available)
         if self.gpu_memory_gb is not None:
-            check_positive("gpu_memory_gb", self.gpu_memory_gb)
+            check_positive("gpu_memory_gb", self.gpu_memory_gb, infinite=True)
 
 
 @dataclass(frozen=True)

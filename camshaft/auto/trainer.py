@@ -20,7 +20,7 @@ from camshaft.auto.hardware import DeviceConfig, TrainerStrategy, detect
 from camshaft.auto.memory import estimate
 from camshaft.auto.plan import PRESETS, choose_precision, make_plan
 from camshaft.common.notices import notify, warn
-from camshaft.common.options import check_choice, check_integer, check_positive
+from camshaft.common.options import check_choice, check_flags, check_integer, check_positive
 from camshaft.core.engine import Engine
 from camshaft.core.passes import Forward
 from camshaft.core.state import State
@@ -87,12 +87,7 @@ class AutoTrainer(Engine):
         forward: Forward | None = None,
     ) -> None:
         given = _Arguments(dict(locals()))
-        check_choice("preset", preset, PRESETS)
-        for option in ("context_length", "grad_accum_steps", "fsdp_min_num_params"):
-            check_integer(option, given[option])
-        check_integer("total_steps", total_steps, optional=True)
-        check_positive("learning_rate", learning_rate)
-        check_positive("weight_decay", weight_decay, zero=True)
+        given.check()
         for option, reason in _MOOT.items():
             given.unused(reason, option)
         forced = _forced_strategy(force_strategy, device)
@@ -221,6 +216,20 @@ auto_trainer = AutoTrainer
 
 
 class _Arguments(dict[str, Any]):
+    def check(self) -> None:
+        check_choice("preset", self["preset"], PRESETS)
+        for option in ("context_length", "grad_accum_steps", "fsdp_min_num_params"):
+            check_integer(option, self[option])
+        check_integer("warmup_steps", self["warmup_steps"], minimum=0, optional=True)
+        check_integer("total_steps", self["total_steps"], optional=True)
+        check_positive("learning_rate", self["learning_rate"])
+        check_positive("weight_decay", self["weight_decay"], zero=True)
+        for option in ("grad_clip_norm", "min_lr", "ddp_bucket_cap_mb"):
+            if self[option] is not None:
+                check_positive(option, self[option], zero=True, infinite=True)  # the handler that gets it is stricter
+        options = inspect.signature(AutoTrainer).parameters.values()
+        check_flags(**{each.name: self[each.name] for each in options if each.annotation is bool})
+
     def changed(self, option: str) -> bool:
         return bool(self[option] != inspect.signature(AutoTrainer).parameters[option].default)
 

@@ -16,10 +16,20 @@ def check_integer(option: str, value: Any, *, minimum: int = 1, optional: bool =
         raise ValueError(f"{option} must be a whole number of at least {minimum}, not {value!r}.")
 
 
-def check_positive(option: str, value: Any, *, zero: bool = False) -> None:
+def check_positive(option: str, value: Any, *, zero: bool = False, infinite: bool = False) -> None:
+    """Refuse all but a number above 0. `zero` and `infinite` allow those too."""
     number = isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)
     if not number or value < 0 or (value == 0 and not zero):
         raise ValueError(f"{option} must be a number {'of at least' if zero else 'above'} 0, not {value!r}.")
+    if math.isinf(value) and not infinite:
+        raise ValueError(f"{option} must be finite, not {value!r}.")
+
+
+def check_flags(**flags: Any) -> None:
+    """Refuse a flag that is true for a reason other than its meaning, such as the text "False"."""
+    for option, value in flags.items():
+        if not (value is None or isinstance(value, Real) or getattr(value, "ndim", None) == 0):
+            raise TypeError(f"{option} must be True or False, not {value!r}.")
 
 
 def check_choice(option: str, value: Any, choices: Iterable[str]) -> None:

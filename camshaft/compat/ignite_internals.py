@@ -1,4 +1,4 @@
-"""The only module that touches ignite's private names. `check_ignite` tries each of them before its first use."""
+"""The only module that touches the private names of ignite's engine. `check_ignite` tries each before its first use."""
 
 import functools
 import logging

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
+from camshaft.common.options import check_flags
 from camshaft.data import randomness
 from camshaft.distributed.layout import current_layout
 
@@ -60,6 +61,7 @@ class Loader:
             raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
         if not isinstance(seed, int) or not 0 <= seed < 2**32:
             raise ValueError(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
+        check_flags(shuffle=shuffle, drop_last=drop_last)
         for option in _DECIDED_HERE:
             if option in dataloader_options:
                 raise ValueError(f"Loader decides the order itself, so it takes no {option}. Use a DataLoader.")

@@ -18,6 +18,7 @@ from torch import Tensor
 from camshaft.ensemble.pointwise import (
     check_alpha,
     check_broadcast,
+    check_options,
     check_shapes,
     fixed_weights,
     point_scores,
@@ -59,6 +60,7 @@ class _EnsembleMetric(Metric):
         output_transform: Callable[[Any], Any] = _unchanged,
         device: str | torch.device = "cpu",
     ) -> None:
+        check_options(member_dim, ignore_nan)
         self._member_dim = member_dim
         self._weights = fixed_weights(weights, mask)
         self._ignore_nan = ignore_nan

@@ -1,9 +1,11 @@
 """The score and the weight of each point, shared by the loss and the metrics."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
-from camshaft.kit import check_positive
+from camshaft.kit import check_flags, check_positive
 
 # Counting comparisons is quadratic in the members, yet beats sorting up to about here on a CPU.
 _MOST_MEMBERS_COUNTED = 128
@@ -80,6 +82,12 @@ def fixed_weights(weights: Tensor | None, mask: Tensor | None) -> Tensor | None:
 def weigh(values: Tensor, weight: Tensor) -> Tensor:
     """Multiply, such that a weight of 0 also removes a NaN, in the result and in the gradient."""
     return torch.where(weight == 0, 0, values) * weight
+
+
+def check_options(member_dim: int, ignore_nan: bool) -> None:
+    if not isinstance(member_dim, Integral):
+        raise TypeError(f"member_dim must be the number of an axis, not {member_dim!r}.")
+    check_flags(ignore_nan=ignore_nan)
 
 
 def check_alpha(alpha: float) -> None:

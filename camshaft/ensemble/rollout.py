@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from camshaft import TrainStep
-from camshaft.kit import Means, Passes, Scored, check_integer, map_tensors
+from camshaft.kit import Means, Passes, Scored, check_flags, check_integer, map_tensors
 
 Advance = Callable[[Any, Any, Any, int], Any]
 
@@ -44,6 +44,7 @@ class RolloutStep(TrainStep):
             raise ValueError(f"leads must list the lead times that have a loss, such as [1, 4], not {leads!r}.")
         for lead in leads or ():
             check_integer("Each of leads", lead)
+        check_flags(through_time=through_time)
         self.advance: Advance = advance or (lambda inputs, prediction, batch, lead: prediction)
         self.leads = None if leads is None else sorted(set(leads))
         self.through_time = through_time

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from camshaft.ensemble.pointwise import (
     check_alpha,
+    check_options,
     check_shapes,
     fixed_weights,
     point_scores,
@@ -47,6 +48,7 @@ def crps(
     tensor(1.5000)
     """
     check_choice("reduction", reduction, ["mean", "none"])
+    check_options(member_dim, ignore_nan)
     check_shapes(ensemble, target, member_dim)
     dtype = torch.promote_types(torch.result_type(ensemble, target), torch.float32)
     scores = point_scores(ensemble.to(dtype), target.to(dtype), alpha, member_dim)
@@ -82,6 +84,7 @@ class CRPSLoss(nn.Module):
     ) -> None:
         super().__init__()
         check_alpha(alpha)
+        check_options(member_dim, ignore_nan)
         self.alpha = alpha
         self.member_dim = member_dim
         self.ignore_nan = ignore_nan

@@ -17,7 +17,8 @@ class ClipGradients(Handler):
         super().__init__(name=name)
         if (max_norm is None) == (max_value is None):
             raise ValueError("ClipGradients needs either max_norm or max_value.")
-        check_positive("max_norm" if max_value is None else "max_value", max_value if max_norm is None else max_norm)
+        option, limit = ("max_norm", max_norm) if max_value is None else ("max_value", max_value)
+        check_positive(option, limit, infinite=True)
         self.max_norm = max_norm
         self.max_value = max_value
 

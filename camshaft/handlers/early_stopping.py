@@ -31,7 +31,7 @@ class EarlyStopping(Handler):
         if (patience is None) == (should_stop is None):
             raise ValueError("EarlyStopping needs either patience, or should_stop=lambda step, score: ...")
         check_integer("patience", patience, optional=True)
-        check_positive("min_delta", min_delta, zero=True)
+        check_positive("min_delta", min_delta, zero=True, infinite=True)
         self.metric = metric
         self.patience = patience
         self.mode = mode

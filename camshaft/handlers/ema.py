@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from camshaft import Engine, Events, Handler, Phase, on
-from camshaft.kit import check_positive, local_part, named_parameters, notify, run_of
+from camshaft.kit import check_flags, check_positive, local_part, named_parameters, notify, run_of
 
 
 class EMA(Handler):
@@ -26,6 +26,7 @@ class EMA(Handler):
     def __init__(self, decay: float = 0.999, *, warmup: bool = True, name: str | None = None) -> None:
         super().__init__(name=name)
         check_positive("decay", decay, zero=True)
+        check_flags(warmup=warmup)
         if decay >= 1:
             raise ValueError(f"decay must be below 1, not {decay!r}.")
         self.decay = decay
@@ -55,8 +56,12 @@ class EMA(Handler):
         ]
 
     def averaged_weights(self) -> dict[str, Tensor]:
-        """The averages by parameter name. A checkpoint keeps them as its `ema` weights."""
+        """The averages by parameter name."""
         return self._averages
+
+    def offered_weights(self) -> dict[str, Tensor]:
+        """What validation sees, and what a checkpoint keeps as its `ema` weights."""
+        return self.averaged_weights()
 
     @on(Events.STARTED, phase=Phase.SEED)
     def allocate(self, engine: Engine) -> None:

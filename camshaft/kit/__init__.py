@@ -7,7 +7,7 @@ from camshaft.common.models import is_distributed, named_parameters, unwrapped
 from camshaft.common.notices import notify, printable, warn
 from camshaft.common.numbers import plain_numbers
 from camshaft.common.optimizers import set_rate
-from camshaft.common.options import check_choice, check_integer, check_positive, suggest
+from camshaft.common.options import check_choice, check_flags, check_integer, check_positive, suggest
 from camshaft.common.versions import versions
 from camshaft.compat.listeners import Listener
 from camshaft.core.needs import Claim
@@ -45,6 +45,7 @@ __all__ = [
     "average_over_ranks",
     "batch_size",
     "check_choice",
+    "check_flags",
     "check_integer",
     "check_loss_function",
     "check_positive",

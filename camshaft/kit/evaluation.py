@@ -1,5 +1,6 @@
 """Going through held-out data without disturbing the training."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -96,6 +97,8 @@ def scored_batches(
 
 def check_validation_data(data: Any, run: Run | None = None, *, name: str = "") -> None:
     """Refuse data that cannot be validated on again and again. On STARTED, pass the run for further checks."""
+    if isinstance(data, str | os.PathLike):
+        raise ValueError(f"{os.fspath(data)!r} is a name, not data. Read it into a dataset, and pass a loader of that.")
     if inspection.is_one_shot(data) or not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
         raise ValueError("Validation data is read many times. Pass a list or a DataLoader, not a one-shot iterator.")
     if run is not None and run.state.layout.world_size == 1 and inspection.length_of(data) == 0:

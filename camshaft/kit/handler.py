@@ -41,7 +41,7 @@ class Handler:
     """A feature: methods marked with `on`, and optionally `state_dict` and `load_state_dict`.
 
     Three more optional methods offer something to other handlers. `offered_scores()` returns the
-    `Scores` that a validator reports. `averaged_weights()` returns the tensors, by parameter name,
+    `Scores` that a validator reports. `offered_weights()` returns the tensors, by parameter name,
     that validation sees in place of the model's. `on_publish(topic, step, values)` receives what
     any handler publishes.
 

@@ -22,7 +22,7 @@ class ConsoleSink(Sink):
     """
 
     def __init__(self, stream: TextIO | None = None, *, min_seconds: float = 0.5) -> None:
-        check_positive("min_seconds", min_seconds, zero=True)
+        check_positive("min_seconds", min_seconds, zero=True, infinite=True)
         self._stream = stream
         self._min_seconds = min_seconds
         self._bar: _Bar | None = None
@@ -47,7 +47,9 @@ class ConsoleSink(Sink):
             self._reset(message)
         elif message.topic == "run_ended":
             self._end(message)
-        elif message.topic != "params":
+        elif message.topic == "params":
+            self._total = None if message.values.get("total_steps") == "unknown" else self._total
+        else:
             self._show_progress()
             saved = message.topic == "checkpoint"
             text = f"saved {_one_line(message.values.get('path'))}" if saved else _describe(message.values)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from camshaft.common.notices import notify
-from camshaft.common.options import check_choice, import_extra
+from camshaft.common.options import check_choice, check_flags, import_extra
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.credentials import scrub, scrub_settings, without_credentials
 from camshaft.sinks.delivery import destination, process
@@ -64,6 +64,7 @@ class MLflowSink(Sink):
         for option, mapping in {"params": params, "tags": tags}.items():
             if mapping is not None and not isinstance(mapping, Mapping):
                 raise TypeError(f"{option} must be a dict, such as vars(args), not {type(mapping).__name__}.")
+        check_flags(system_metrics=system_metrics)
         if log_model is not None:
             check_choice("log_model", log_model, ("best", "last"))
         if tracking_uri is not None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from camshaft.common.modes import holds_merged_weights
 from camshaft.common.notices import warn
-from camshaft.common.options import check_choice, check_integer
+from camshaft.common.options import check_choice, check_flags, check_integer
 from camshaft.storage.choosing import readable_manifests
 from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.folder import RunFolder, sync
@@ -35,6 +35,7 @@ def load_model(
     `which` is "newest", "best" or a step. `weights` is "raw", "ema", or "scored": those that
     validation saw. Without `strict`, what fits is loaded, and the rest is warned of and returned.
     """
+    check_flags(strict=strict)
     stored, reader = _stored_weights(Path(path), which, weights)
     if reader is not None and holds_merged_weights(model):
         warn(

@@ -1,5 +1,6 @@
 """Our handlers on ignite's engine: with a TrainStep ("stock"), and with ignite's own step ("adopted")."""
 
+import io
 import json
 import math
 import signal
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from camshaft import Engine, Events, Every, TrainStep, adopt
 from camshaft import handlers as h
+from camshaft.sinks import ConsoleSink
 from tests.handlers.test_measuring import counting_backend
 from tests.support import (
     Augmented,
@@ -259,7 +261,9 @@ def test_a_step_that_accumulates_by_itself_has_no_known_length():
     model = Weight()
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     trainer = create_supervised_trainer(model, optimizer, mean_loss, gradient_accumulation_steps=2)
-    assert adopt(trainer, model, optimizer).run(ONES).total_steps is None
+    adopt(trainer, model, optimizer).attach(h.EventBus(ConsoleSink(console := io.StringIO())))
+    assert trainer.run(ONES).total_steps is None
+    assert "step 1  epoch" in console.getvalue()
 
 
 @pytest.mark.parametrize("event", [Events.STEP_STARTED, Events.GRADIENTS_READY])

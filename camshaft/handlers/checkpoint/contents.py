@@ -57,7 +57,7 @@ class Contents:
 
     def averager(self) -> Any:
         """The handler whose weights validation sees in place of the model's, or None."""
-        found = [handler for handler in self.run.handlers if hasattr(handler, "averaged_weights")]
+        found = self.run.handlers_with("offered_weights")
         if len(found) > 1:
             raise ValueError(f"{found[0].name} and {found[1].name} both offer averaged weights. Attach only one.")
         return found[0] if found else None
@@ -146,7 +146,7 @@ class Contents:
     def _scored_weights(self, names: dict[Tensor, str]) -> dict[str, Tensor]:
         """By name, what validation sees in place of the parameters: averages, or an optimizer's eval weights."""
         averager = self.averager()
-        averages = {} if averager is None else averager.averaged_weights()
+        averages = {} if averager is None else averager.offered_weights()
         with self.run.eval_weights() as parameters:
             return {names[p]: p.detach().clone() for p in parameters if names[p] not in averages} | dict(averages)
 

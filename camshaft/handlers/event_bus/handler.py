@@ -13,7 +13,7 @@ from camshaft.sinks import Message, Sink
 
 from .dispatch import Dispatcher
 from .divergence import DivergenceCheck
-from .summary import effective_batch, introduction, optimizer_options, outcome, plain
+from .summary import first_update, introduction, optimizer_options, outcome, plain
 from .unreported import Unreported
 from .watching import Watcher
 
@@ -158,7 +158,7 @@ class EventBus(Handler):
             self._steps += 1
             if not self._batch_known:
                 self._batch_known = True
-                self._queue.insert(0, Message("params", run.state.step, effective_batch(run.state)))
+                self._queue.insert(0, Message("params", run.state.step, first_update(run.state, self._last_start)))
         self._summarize(run)
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.FINISH)

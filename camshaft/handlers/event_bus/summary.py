@@ -86,10 +86,15 @@ def _param(value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def effective_batch(state: State) -> dict[str, Any]:
-    """From the first update: its samples and targets, over all ranks and accumulated batches."""
-    window = state.window
-    return {"effective_batch": round(window.samples), "targets_per_step": round(window.count)}
+def first_update(state: State, introduced: Mapping[str, Any]) -> dict[str, Any]:
+    """Its samples and targets, over all ranks and accumulated batches."""
+    params: dict[str, Any] = {
+        "effective_batch": round(state.window.samples),
+        "targets_per_step": round(state.window.count),
+    }
+    if state.total_steps is None and introduced["total_steps"] is not None:  # the step accumulates by itself
+        params["total_steps"] = "unknown"
+    return params
 
 
 def outcome(run: Run, error: BaseException | None, non_finite: str | None = None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from camshaft import Engine, Events, Phase, State, on
-from camshaft.kit import Attachment, check_positive, named_parameters, run_of, same_on_all_ranks
+from camshaft.kit import Attachment, check_flags, check_positive, named_parameters, run_of, same_on_all_ranks
 
 from .replicas import DEFAULT_TIMEOUT, Replicas, average_gradients, start_equal
 
@@ -36,6 +36,7 @@ class GradientSync(Replicas):
     ) -> None:
         super().__init__(uneven=uneven, broadcast_buffers=broadcast_buffers, check=check, timeout=timeout, name=name)
         check_positive("bucket_cap_mb", bucket_cap_mb)
+        check_flags(find_unused_parameters=find_unused_parameters)
         self.find_unused_parameters = find_unused_parameters
         self.bucket_cap_mb = bucket_cap_mb
         self._state: State | None = None

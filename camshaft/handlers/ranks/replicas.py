@@ -16,6 +16,7 @@ from camshaft.kit import (
     Run,
     average_over_ranks,
     check_choice,
+    check_flags,
     check_positive,
     copy_from_first_rank,
     derive_seed,
@@ -42,6 +43,7 @@ class Replicas(Handler):
         super().__init__(name=name)
         check_choice("uneven", uneven, ("fill", "stop"))
         check_positive("timeout", timeout)
+        check_flags(broadcast_buffers=broadcast_buffers, check=check)
         self.uneven = uneven
         self.broadcast_buffers = broadcast_buffers
         self.check = check

@@ -7,7 +7,17 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 
 from camshaft import Engine, Events, Phase, on
-from camshaft.kit import Attachment, Claim, check_integer, launch, named_parameters, notify, run_of, same_on_all_ranks
+from camshaft.kit import (
+    Attachment,
+    Claim,
+    check_flags,
+    check_integer,
+    launch,
+    named_parameters,
+    notify,
+    run_of,
+    same_on_all_ranks,
+)
 
 from .rebind import optimizers_following
 from .replicas import DEFAULT_TIMEOUT, Replicas, average_gradients, start_equal
@@ -47,6 +57,9 @@ class Shard(Replicas):
         super().__init__(uneven=uneven, broadcast_buffers=broadcast_buffers, check=False, timeout=timeout, name=name)
         check_integer("min_params", min_params)
         check_integer("prefetch", prefetch, minimum=0)
+        check_flags(
+            cpu_offload=cpu_offload, reshard_after_forward=reshard_after_forward, reduce_every_batch=reduce_every_batch
+        )
         if not isinstance(hybrid, bool):
             check_integer("hybrid", hybrid)
         self.layers = (layers,) if isinstance(layers, type) else None if layers is None else tuple(layers)

@@ -11,6 +11,7 @@ from camshaft.kit import (
     Attachment,
     Run,
     Scores,
+    check_flags,
     check_loss_function,
     check_validation_data,
     check_when,
@@ -59,6 +60,7 @@ class Validate(Handler):
         super().__init__(name=name or (None if prefix == "valid" else f"Validate({prefix})"))
         check_when(when)
         check_metrics(metrics)
+        check_flags(at_start=at_start)
         named = data if isinstance(data, Mapping) else {"": data}
         if not named:
             raise ValueError("Validate needs at least one set of data.")
