@@ -14,7 +14,7 @@ from camshaft.common.metric_writes import Metrics
 from camshaft.common.models import device_of, is_distributed, warn_of_eval_mode
 from camshaft.common.modes import OptimizerModes
 from camshaft.common.notices import warn
-from camshaft.common.optimizers import check_optimizers
+from camshaft.common.optimizers import check_optimizers, refuse_per_sample_gradients
 from camshaft.compat.ignite_internals import process_function
 from camshaft.compat.listeners import Listeners
 from camshaft.compat.shared_state import share_state
@@ -195,6 +195,8 @@ class Controller:
         synced = Claim.SYNC_GRADIENTS in self.needs.claims or is_distributed(state.model)
         # An engine that trains nothing, such as an evaluator, may well run on one rank alone.
         state.layout = take_place(state.device, self.needs.layout, synced=synced) if state.optimizers else Layout()
+        if state.layout.world_size > 1 and Claim.SYNC_GRADIENTS in self.needs.claims:
+            refuse_per_sample_gradients(state.optimizers)
         self.agreement.join(state.layout)
 
     def _start_training(self, engine: IgniteEngine) -> None:

@@ -19,9 +19,12 @@ def length_of(data: Any) -> int | None:
 
 
 def has_exact_length(data: Any) -> bool:
-    """Each worker of a stream may end on a short batch, so there `len` is an estimate."""
-    estimated = isinstance(data, DataLoader) and isinstance(data.dataset, IterableDataset) and data.num_workers
-    return length_of(data) is not None and not estimated
+    if isinstance(data, DataLoader):
+        if isinstance(data.dataset, IterableDataset) and data.num_workers:  # each worker may end on a short batch
+            return False
+        if all(hasattr(data.batch_sampler, name) for name in ("sampler", "max_batch_size")):  # splits, as Opacus's does
+            return False
+    return length_of(data) is not None
 
 
 def is_one_shot(data: Any) -> bool:

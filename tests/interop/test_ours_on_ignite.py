@@ -263,7 +263,7 @@ def test_a_step_that_accumulates_by_itself_has_no_known_length():
     trainer = create_supervised_trainer(model, optimizer, mean_loss, gradient_accumulation_steps=2)
     adopt(trainer, model, optimizer).attach(h.EventBus(ConsoleSink(console := io.StringIO())))
     assert trainer.run(ONES).total_steps is None
-    assert "step 1  epoch" in console.getvalue()
+    assert console.getvalue().startswith("step 2  epoch")
 
 
 @pytest.mark.parametrize("event", [Events.STEP_STARTED, Events.GRADIENTS_READY])
