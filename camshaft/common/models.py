@@ -23,8 +23,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def plain_key(key: str) -> str:
-    """Return a state key without what torch.compile adds for a compiled part."""
-    return key.replace("_orig_mod.", "")
+    """Return a state key without what torch.compile and checkpoint_wrapper add for a wrapped part."""
+    return key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 def named_parameters(model: nn.Module, loss_fn: Any = None) -> dict[str, nn.Parameter]:

@@ -2,6 +2,11 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_gathered: ContextVar[list[str] | None] = ContextVar("gathered", default=None)
 
 
 def printable(text: object) -> str:
@@ -14,4 +19,19 @@ def notify(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    warnings.warn(printable(text), stacklevel=2)
+    if (gathered := _gathered.get()) is None:
+        warnings.warn(printable(text), stacklevel=2)
+    else:
+        gathered.append(text)
+
+
+@contextmanager
+def one_warning(heading: str) -> Iterator[None]:
+    """Gather what is passed to `warn` meanwhile into one list under a heading."""
+    token = _gathered.set(texts := list[str]())
+    try:
+        yield
+    finally:
+        _gathered.reset(token)
+    if texts:
+        warn("\n- ".join([heading, *texts]))

@@ -43,7 +43,8 @@ class Passes:
     def __init__(self, controller: Controller, *, training: bool) -> None:
         self.state, self.training = controller.state, training
         self._controller, self._keeper = controller, controller.keeper
-        self._counter = Counter(controller.said, from_batch=1 if training or self.state.layout.world_size > 1 else 2)
+        from_batch = 1 if training or self.state.layout.world_size > 1 else 2
+        self._counter = Counter(controller.said, training=training, from_batch=from_batch)
         self._watcher = Watcher(training=training)
 
     def score(self, batch: Any, forward: Forward, loss_fn: LossFunction | None) -> Scored:
@@ -60,15 +61,15 @@ class Passes:
         if loss_fn is None:
             objective, count, means = torch.zeros(()), guess_count(None, state.target, state.batch), Means()
         else:
-            objective, count, means = self._read_loss(result, batch, loss_fn)
+            objective, count, means = self._read_loss(result, batch, forward, loss_fn)
             output["loss"] = objective.detach()
         if self._keeper.inbox.values:
             self._keeper.move_values(means, count)
         return Scored(objective, count, means, output)
 
-    def _read_loss(self, result: Any, batch: Any, loss_fn: Any) -> tuple[Tensor, Number, Means]:
+    def _read_loss(self, result: Any, batch: Any, forward: Forward, loss_fn: Any) -> tuple[Tensor, Number, Means]:
         state, step, training, stated = self.state, self._controller.step, self.training, None
-        if step.counts is not None and loss_fn is step.loss_fn:
+        if step.counts is not None and loss_fn is step.loss_fn and (training or forward is step.forward):
             stated = self._keeper.stated_counts(batch) if training else Stated(stated_counts(step.counts(batch)))
         alone = state.layout.world_size == 1
         if training and state.step == 0:

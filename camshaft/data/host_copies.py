@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from camshaft.common.torch_modes import with_lost_arguments
+
 #: For an integer tensor on a device: its version then, and a function that returns its values on the host.
 _sources: Any = WeakIdKeyDictionary()
 _ON_LABELS = {"flatten", "reshape", "contiguous", "clone", "pad", "roll", "long", "cat", "masked_fill", "where"}
@@ -43,8 +45,10 @@ class FollowLabels(TorchFunctionMode):
     """Notes how labels are shifted, padded and masked on the device, so that the host can do the same if asked."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or getattr(func, "__name__", "") not in _ON_LABELS:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        result = func(*args, **with_lost_arguments(func, kwargs))
+        if getattr(func, "__name__", "") not in _ON_LABELS:
             return result
         if _could_be_labels(result) and not result.is_cpu:
             whole = result if result._base is None else result._base  # reshape returns a view of the copy that it makes

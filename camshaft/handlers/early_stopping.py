@@ -39,13 +39,14 @@ class EarlyStopping(Handler):
         self.should_stop: Any = should_stop
         self.best: float | None = None
         self._misses = 0
+        self._rule_said_stop = False
         self._score = Score(metric, mode)
 
     @on(Events.STARTED, phase=Phase.PLAN)
     def check(self, engine: Engine) -> None:
         self._score.check(run_of(engine), self.name)
         if not run_of(engine).state.resumed:
-            self.best, self._misses = None, 0
+            self.best, self._misses, self._rule_said_stop = None, 0, False
 
     @on(Events.STARTED | Events.ITERATION_COMPLETED, phase=Phase.DECIDE)
     def decide(self, engine: Engine) -> None:
@@ -56,18 +57,24 @@ class EarlyStopping(Handler):
             self.best, self._misses = score, 0
         else:
             self._misses += 1
-        if self.patience is not None and self._misses >= self.patience:
-            engine.request_end(reason=f"early stopping: {self.metric} did not improve in {self.patience} validations")
-        elif self.should_stop is not None and self.should_stop(run.state.step, score):
-            engine.request_end(reason=f"early stopping: {self.metric} is {score:g}")
+        self._rule_said_stop = self.should_stop is not None and bool(self.should_stop(run.state.step, score))
+        if self.has_ended_run():
+            why = f"is {score:g}" if self._rule_said_stop else f"did not improve in {self.patience} validations"
+            engine.request_end(reason=f"early stopping: {self.metric} {why}")
+
+    def has_ended_run(self) -> bool:
+        """Whether the run must end. One that it has ended goes on from its checkpoint once this is false."""
+        return self._rule_said_stop if self.patience is None else self._misses >= self.patience
 
     def state_dict(self) -> dict[str, Any]:
         rule = self.should_stop.state_dict() if hasattr(self.should_stop, "state_dict") else None
-        return {"watches": [self.metric, self.mode], "best": self.best, "misses": self._misses, "rule": rule}
+        own = {"best": self.best, "misses": self._misses, "rule": rule, "rule_said_stop": self._rule_said_stop}
+        return {"watches": [self.metric, self.mode], **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["watches"] != [self.metric, self.mode]:
             raise ValueError(f"it watched {state['watches']}, and now watches {[self.metric, self.mode]}")
         self.best, self._misses = state["best"], state["misses"]
+        self._rule_said_stop = state.get("rule_said_stop", False)
         if state["rule"] is not None and hasattr(self.should_stop, "load_state_dict"):
             self.should_stop.load_state_dict(state["rule"])

@@ -4,10 +4,11 @@ The built-in handlers reach the engine through these names alone.
 """
 
 from camshaft.common.models import is_distributed, named_parameters, unwrapped
-from camshaft.common.notices import notify, printable, warn
+from camshaft.common.notices import notify, one_warning, printable, warn
 from camshaft.common.numbers import plain_numbers
 from camshaft.common.optimizers import set_rate
 from camshaft.common.options import check_choice, check_flags, check_integer, check_positive, suggest
+from camshaft.common.settings import plain_settings
 from camshaft.common.versions import versions
 from camshaft.compat.listeners import Listener
 from camshaft.core.needs import Claim
@@ -28,6 +29,7 @@ from camshaft.kit.every import check_when
 from camshaft.kit.handler import same_on_all_ranks
 from camshaft.kit.run import Progress, Run, run_of
 from camshaft.kit.score import Score, Scores
+from camshaft.losses.counting import call_and_count
 from camshaft.losses.loss import check_loss_function
 from camshaft.losses.means import Means
 
@@ -44,6 +46,7 @@ __all__ = [
     "Scores",
     "average_over_ranks",
     "batch_size",
+    "call_and_count",
     "check_choice",
     "check_flags",
     "check_integer",
@@ -64,7 +67,9 @@ __all__ = [
     "move",
     "named_parameters",
     "notify",
+    "one_warning",
     "plain_numbers",
+    "plain_settings",
     "preserved_randomness",
     "printable",
     "random_state",

@@ -40,10 +40,10 @@ def same_on_all_ranks(method: Method) -> Method:
 class Handler:
     """A feature: methods marked with `on`, and optionally `state_dict` and `load_state_dict`.
 
-    Three more optional methods offer something to other handlers. `offered_scores()` returns the
+    More optional methods offer something to other handlers. `offered_scores()` returns the
     `Scores` that a validator reports. `offered_weights()` returns the tensors, by parameter name,
     that validation sees in place of the model's. `on_publish(topic, step, values)` receives what
-    any handler publishes.
+    any handler publishes. `has_ended_run()` says whether an end that it requested still holds.
 
     >>> from camshaft import Events
     >>> class CountSkips(Handler):

@@ -1,6 +1,6 @@
 """Counting the targets that a mean is over, and warning where that cannot be done."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from camshaft.common.notices import warn
 from camshaft.data.batches import batch_size, listed_samples
 from camshaft.losses.loss import IGNORED, RETURN_A_COUNT, on_host
 from camshaft.losses.means import Number
+from camshaft.losses.recording import Recorder
 from camshaft.losses.reductions import Part, Samples, count_classes, parts_of
 
+_BATCHES_LOOKED_AT = 16
 _COUNTS_LINE = (
     'return a dict of means and pass TrainStep(..., counts=lambda batch: {"name": its number of targets, ...})'
 )
@@ -36,35 +38,33 @@ def guess_count(loss_fn: Any, target: Any, batch: Any) -> Number:
 class Counter:
     """Takes each count from the reduction that the loss ran, and compares the batches that are weighed together."""
 
-    def __init__(self, said: set[str], *, from_batch: int = 1) -> None:
+    def __init__(self, said: set[str], *, training: bool, from_batch: int) -> None:
         """`said` holds the run's warnings. A loss's only batch is weighed against none, so `from_batch` may be 2."""
         #: Whether this loss's batches are weighed against each other, so that a wrong count would matter.
         self.matters = True
-        self._said, self._from_batch, self._batches = said, from_batch, 0
+        self._said, self._training, self._from_batch, self._batches = said, training, from_batch, 0
         self._first_shares: dict[int, list[float]] = {}
-        self._lengths: set[tuple[Number, int]] = set()
+        self._lengths: set[tuple[Number, int | None]] = set()
+        self._factors: dict[int, list[list[float]]] = {}
 
     def count(self, values: Sequence[Tensor], loss_fn: Any, target: Any, batch: Any, *, as_one: bool) -> list[Number]:
         """Return the count of each of a loss's means. With `as_one`, they get one weight, so must be in proportion."""
         if hasattr(type(loss_fn), "count_targets"):
             return [guess_count(loss_fn, target, batch)] * len(values)
-
-        def samples() -> Samples:
-            return Samples(batch_size(batch), listed_samples(batch) is not None)
-
-        groups = [parts_of(value, samples) for value in values]
+        groups = [parts_of(value, lambda: _samples_of(batch)) for value in values]
         counts = list(map(_main_count, groups, values))
         known = next((count for count in counts if count is not None), None)
         if self.matters and not self._said:
             self._batches += 1
-            if known is None or any(_is_unknown(part) for parts in groups for part in parts):
+            every = [part for parts in groups for part in parts]
+            if known is None or any(map(_is_unknown, every)) or self._is_scaled_by_the_batch(every, batch):
                 self._warn(
                     f"camshaft cannot tell how many targets the loss is a mean over, and guesses. To say, {_ANY}."
                 )
             elif len(groups) == 1 and len(groups[0]) == 1 and not self._first_shares:
-                self._check_that_it_follows_the_batch(groups[0][0], target)
+                self._check_that_it_follows_the_batch(groups[0][0], batch)
             else:
-                self._check_proportions([[part for parts in groups for part in parts]] if as_one else groups)
+                self._check_proportions([every] if as_one else groups)
         if known is None:
             known = guess_count(loss_fn, target, batch)
         return [known if count is None else count for count in counts]
@@ -74,20 +74,36 @@ class Counter:
         if self._batches.bit_count() > 1 and any(isinstance(p.count, Tensor) for parts in groups for p in parts):
             return
         for index, parts in enumerate(groups):
-            counts = [float(part.count) for part in parts if part.kind != "sum"]
-            if not any(counts):
+            counts = [float(part.count) for part in parts if part.kind not in ("sum", "quotient")]
+            counts += dict.fromkeys(float(part.count) for part in parts if part.kind == "quotient")  # as of chunks
+            if not any(counts) or any(part.kind == "zero" for part in parts):
                 continue
             shares = [count / sum(counts) for count in counts] + [float(p.count) for p in parts if p.kind == "sum"]
             first = self._first_shares.setdefault(index, shares)
             if len(shares) != len(first) or not np.allclose(shares, first, rtol=1e-5, atol=0):
                 self._warn(
                     "The loss adds up means whose counts are not in proportion from batch to batch, so one weight "
-                    f"for a batch cannot be right for all of them. To give each its own count, {_COUNTS_LINE}."
+                    f"for a batch cannot be right for all of them. To give each its own count, {_COUNTS_LINE}. If they "
+                    "are pieces of one mean, pass counts=lambda batch: its number of targets."
                 )
 
-    def _check_that_it_follows_the_batch(self, part: Part, target: Any) -> None:
-        if part.kind == "mean" and isinstance(target, Tensor) and target.ndim and len(self._lengths) < 8:
-            self._lengths.add((part.count, target.shape[0]))
+    def _is_scaled_by_the_batch(self, parts: list[Part], batch: Any) -> bool:
+        """As in `errors.mean() / mask.mean()`. It reads values, so only the first few batches are looked at."""
+        if self._batches > _BATCHES_LOOKED_AT:
+            return False
+        scalars = [each for part in parts for each in (*part.factors, part.weights) if each is not None]
+        factors = [float(each) for each in scalars if not getattr(each, "ndim", 0)]
+        seen = self._factors.setdefault(len(factors), [])
+        seen.append(factors)
+        for values in map(list, zip(*seen, strict=True)):
+            may_be_a_schedule = self._training and sorted(values) in (values, values[::-1])
+            if len(set(values)) > 1 and not may_be_a_schedule:
+                return True
+        return any(_is_normalized(part.weights, batch_size(batch)) for part in parts if part.weights is not None)
+
+    def _check_that_it_follows_the_batch(self, part: Part, batch: Any) -> None:
+        if part.kind != "classes" and not isinstance(part.count, Tensor) and self._batches <= _BATCHES_LOOKED_AT:
+            self._lengths.add((part.count, batch_size(batch)))
             if len(self._lengths) > 1 and len({count for count, _ in self._lengths}) == 1 and self._batches > 2:
                 self._warn(
                     f"The loss is a mean over {part.count} values however many samples a batch has, so batches of "
@@ -105,6 +121,38 @@ _ANY = f"{RETURN_A_COUNT}, or pass TrainStep(..., counts=lambda batch: that numb
 
 def _is_unknown(part: Part) -> bool:
     return part.kind == "unknown" or (part.kind == "sum" and bool(part.count == -1))
+
+
+def _is_normalized(weights: Tensor, samples: int | None) -> bool:
+    """Whether each sample has its own weights, and they were divided by their mean over this batch."""
+    if not weights.is_floating_point() or not weights.ndim or not 1 < len(weights) == samples or not weights.stride(0):
+        return False
+    return bool((weights.mean(dtype=torch.float32) - 1).abs() < 1e-5 and (weights != weights[:1]).any())
+
+
+def call_and_count(
+    function: Callable[[Any, Any], Any], prediction: Any, target: Any, batch: Any
+) -> tuple[Any, Callable[[Any], float | None]]:
+    """Call a metric's function under `no_grad`.
+
+    Return its result, and a function that gives the count of any mean in that, or None if it cannot be read.
+    """
+    recorder = Recorder()
+    recorder.begin(prediction)
+    with torch.no_grad(), recorder:
+        result = function(prediction, target)
+
+    def count_of(mean: Any) -> float | None:
+        mean = recorder.numbers.get(mean) if isinstance(mean, float) else mean
+        parts = parts_of(mean, lambda: _samples_of(batch)) if isinstance(mean, Tensor) else []
+        count = None if any(map(_is_unknown, parts)) else _main_count(parts, mean)
+        return None if count is None else float(count)
+
+    return result, count_of
+
+
+def _samples_of(batch: Any) -> Samples:
+    return Samples(batch_size(batch), listed_samples(batch) is not None)
 
 
 def _main_count(parts: list[Part], value: Tensor) -> Number | None:

@@ -38,7 +38,9 @@ def check_loss_function(loss_fn: Any) -> None:
     if isinstance(loss_fn, type) or not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function or an instance, such as nn.MSELoss(), not {loss_fn!r}.")
     options = loss_fn.keywords if isinstance(loss_fn, partial) else getattr(loss_fn, "__dict__", {})
-    if options.get("reduction") in ("sum", "none"):
+    is_torchs = getattr(getattr(loss_fn, "func", loss_fn), "__module__", "").startswith("torch.")
+    # Another library's loss may take the mean itself, of values that it did not have reduced.
+    if options.get("reduction") == "sum" or (options.get("reduction") == "none" and is_torchs):
         raise _not_a_mean(options["reduction"])
 
 

@@ -15,6 +15,7 @@ from camshaft.losses.means import Number
 _MEAN, _SUM = 1, 2  # torch's numbers for `reduction`
 _MOST_NODES = 4000
 _DEEPEST_LOOK = 4
+_NARROWER = {torch.float64: torch.tensor(0.0, dtype=torch.half), torch.int64: torch.tensor(0, dtype=torch.int8)}
 
 _SAME_VALUES = {"ToCopy", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "Alias", "Expand"}
 _LINEAR = _SAME_VALUES | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Where", "NanToNum"}
@@ -30,9 +31,13 @@ class Part(NamedTuple):
     """One addend of a loss."""
 
     #: "classes" and "mean" are torch's means, "quotient" a sum that is divided by a count, and "sum" one that is
-    #: not. "unknown" is anything else.
+    #: not. "zero" is one that is multiplied by 0, and "unknown" anything else.
     kind: str
     count: Number  # type: ignore[assignment]
+    #: What a mean is divided by, and the tensors that it is multiplied by. If they vary, they may be its true count.
+    factors: tuple[Any, ...] = ()
+    #: What the values were multiplied or divided by before their mean was taken.
+    weights: Tensor | None = None
 
 
 _UNKNOWN = Part("unknown", 0)
@@ -94,24 +99,30 @@ class _Walk:
     def _reduced(self, node: Any, name: str) -> list[Part]:
         sizes, (source,) = node._saved_self.shape if name == "Nansum" else node._saved_self_sym_sizes, _inputs(node)
         size = math.prod(sizes)
-        if operation(source) == "Stack" and size == len(source.next_functions):  # of scalars
-            if name == "Mean" and size == self._samples().number:
+        if (scalars := _scalars_in(source, size)) is not None:
+            if name == "Mean" and sizes and size == len(scalars) == self._samples().number and scalars != [source]:
                 return [Part("mean", size)]
-            return [part for item in _inputs(source) for part in self.parts(item)]
-        earlier = _earlier_means(source, _DEEPEST_LOOK)
+            return [part for item in scalars for part in self.parts(item)]
+        earlier = _earlier_means(source, _DEEPEST_LOOK, self._samples)
+        if -1 in earlier and name == "Mean":
+            return [_UNKNOWN]
         if name == "Mean":
-            return [Part("mean", size * (rows or 1)) for rows in earlier]
+            return [Part("mean", size * (rows or 1), (), _weights_of(source)) for rows in earlier]
         # A sum with the samples along its first axis grows with the batch. Its size is noted to see if another does.
         own = Part("sum", -1 if sizes and sizes[0] == self._samples().number else size)
-        return [own if rows is None else Part("mean", rows) for rows in earlier]
+        return [own if rows in (None, -1) else Part("mean", rows or 1) for rows in earlier]
 
     def _scaled(self, node: Any, name: str) -> list[Part]:
         factors = [[] if parent is None else self.parts(parent) for parent, _ in node.next_functions]
         if sum(map(bool, factors)) > 1 or (name == "Div" and factors[1:] and factors[1]):
             return [_UNKNOWN]
         parts = [part for factor in factors for part in factor]
-        if name == "Mul" or not parts or len(_inputs(node)) > 1:
+        if not parts or len(_inputs(node)) > 1:
             return parts
+        if name == "Mul":
+            if not _was_a_number(factor := _constant_of(node)):
+                return [part._replace(factors=(*part.factors, factor)) for part in parts]
+            return parts if factor.item() else [Part("zero", 0)]
         divisor = node._saved_other
         if isinstance(divisor, Tensor):
             divisor = divisor.reshape(()) if not divisor.is_cpu else divisor.item()
@@ -124,7 +135,7 @@ class _Walk:
         return [
             Part("quotient", abs(divisor) * (part.count if part.kind == "quotient" else 1))
             if part.kind == "sum" or (part.kind == "quotient" and repeated)
-            else part
+            else part._replace(factors=(*part.factors, divisor))
             for part in parts
         ]
 
@@ -150,17 +161,77 @@ def _is_of_weights_alone(node: Any) -> bool:
     return isinstance(getattr(node, "variable", None), nn.Parameter)
 
 
-def _earlier_means(node: Any, depth: int) -> list[int | None]:
-    """Over how many rows each addend of a tensor has been averaged already, as by `mean(0)`. None is not at all."""
+def _scalars_in(node: Any, size: int) -> list[Any] | None:
+    """The nodes of the finished scalars that a tensor of this size consists of, if it does."""
+    if size > _MOST_NODES:
+        return None
+    if size == 1 and _is_total(node, _DEEPEST_LOOK):
+        return [node]
+    for _ in range(_DEEPEST_LOOK):
+        name, inputs = operation(node), _inputs(node)
+        if name in ("Stack", "Cat"):
+            are_scalars = name == "Stack" or all(_is_total(each, _DEEPEST_LOOK) for each in inputs)
+            return inputs if are_scalars and size == len(node.next_functions) else None
+        if name not in _LINEAR or len(inputs) != 1:
+            return None
+        node = inputs[0]
+    return None
+
+
+def _is_total(node: Any, depth: int) -> bool:
+    """Whether it comes from a reduction over everything, and is not the only row of a batch of one."""
     name = operation(node)
-    if name == "Mean" and hasattr(node, "_saved_dim"):
+    if hasattr(node, "_saved_reduction"):
+        return node._saved_reduction in (_MEAN, _SUM)
+    if name in ("Mean", "Sum", "Nansum"):
+        return not getattr(node, "_saved_dim", None)
+    return bool(depth) and name in _LINEAR and any(_is_total(each, depth - 1) for each in _inputs(node))
+
+
+def _constant_of(node: Any) -> Any:
+    """The operand of a product or a quotient that has no graph."""
+    return node._saved_self if node.next_functions[0][0] is None else node._saved_other
+
+
+def _was_a_number(value: Any) -> bool:
+    """autograd keeps a Python number as a tensor, which still gives way to any other tensor's dtype."""
+    if not isinstance(value, Tensor) or value.ndim or value.dtype not in _NARROWER:
+        return False
+    return torch.result_type(value, _NARROWER[value.dtype]) != value.dtype
+
+
+def _weights_of(node: Any) -> Tensor | None:
+    for _ in range(_DEEPEST_LOOK):
+        name = operation(node)
+        if name == "AccumulateGrad":
+            return getattr(node.variable, "weighted_by", None)  # as the recorder has noted
+        if name not in _LINEAR or len(inputs := _inputs(node)) != 1:
+            return None
+        if name == "Mul" or (name == "Div" and node.next_functions[0][0] is not None):
+            factor = _constant_of(node)
+            return factor if isinstance(factor, Tensor) and not _was_a_number(factor) else None
+        node = inputs[0]
+    return None
+
+
+def _earlier_means(node: Any, depth: int, samples: Callable[[], Samples]) -> list[int | None]:
+    """Over how many rows each addend of a tensor has been averaged already, as by `mean(0)`.
+
+    None is not at all, and -1 means that the samples have been summed, as for a ratio of each channel.
+    """
+    name = operation(node)
+    if name in ("Mean", "Sum") and hasattr(node, "_saved_dim"):
         sizes = node._saved_self_sym_sizes
         axes = {_signed(axis) % len(sizes) for axis in node._saved_dim or range(len(sizes))} if sizes else set()
-        if 0 in axes:
+        if 0 in axes and name == "Mean":
             return [math.prod(sizes[axis] for axis in axes)]
+        kept = [size for axis, size in enumerate(sizes) if axis not in axes]
+        if 0 in axes and sizes[0] == samples().number != 1 and sizes[0] not in kept:
+            return [-1]
     if depth and (name in _LINEAR or name in ("Mean", "Sum")):
         inputs = [each for each in _inputs(node) if not _is_of_weights_alone(each)]
-        return list(dict.fromkeys(rows for each in inputs for rows in _earlier_means(each, depth - 1))) or [None]
+        earlier = [rows for each in inputs for rows in _earlier_means(each, depth - 1, samples)]
+        return list(dict.fromkeys(earlier)) or [None]
     return [None]
 
 

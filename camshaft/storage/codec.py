@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from camshaft.storage import subclasses
 from camshaft.storage.errors import CheckpointError, Damaged
 
 MAX_DEPTH = 32
@@ -31,7 +32,8 @@ def encode(value: Any, put: Callable[[Tensor, str], Any], path: str = "", depth:
     if isinstance(value, Tensor) and value.layout != torch.strided:
         return {"sparse": _sparse_parts(value, put, path)}
     if isinstance(value, Tensor):
-        return {"tensor": put(value, path)}
+        parts = subclasses.as_parts(value, path, _is_saveable)
+        return {"tensor": put(value, path)} if parts is None else encode(parts, put, path, depth + 1)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {"numpy": [value.dtype.str, shape, put(_as_tensor(value.tobytes()), path)]}
@@ -60,6 +62,14 @@ def encode(value: Any, put: Callable[[Tensor, str], Any], path: str = "", depth:
         f"{path} is a {type(value).__name__}, which cannot be saved without pickle. A state_dict may hold tensors, "
         "arrays, numbers, text and bytes, in lists, tuples, sets and dicts."
     )
+
+
+def _is_saveable(value: Any) -> bool:
+    try:
+        encode(value, lambda tensor, path: None)
+    except CheckpointError:
+        return False
+    return True
 
 
 def _as_tensor(raw: bytes) -> Tensor:
@@ -112,7 +122,8 @@ def _decode(node: Any, get: Callable[[Any], Any], depth: int) -> Any:
     if tag in _SEQUENCES:
         return _SEQUENCES[tag]([inner(item) for item in body])
     if tag in _MAPPINGS:
-        return _MAPPINGS[tag]({inner(key): inner(item) for key, item in body})
+        items = {inner(key): inner(item) for key, item in body}
+        return subclasses.Flattened(items) if subclasses.MARK in items else _MAPPINGS[tag](items)
     decoders: dict[str, Callable[[], Any]] = {
         "tensor": lambda: get(body),
         "numpy": lambda: _array(body[0], body[1], get(body[2])),

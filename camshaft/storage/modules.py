@@ -13,6 +13,7 @@ from camshaft.common.modes import holds_merged_weights as holds_merged_weights
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.reading import Stored, materialize
 from camshaft.storage.snapshot import identity
+from camshaft.storage.subclasses import Flattened
 
 _NAMES_SHOWN = 8
 
@@ -47,6 +48,13 @@ def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, 
     sized = {k: own[key] for k, key in keys.items() if isinstance(own[key], Tensor) and not is_lazy(own[key])}
     other_shapes = [k for k, tensor in sized.items() if k in stored and getattr(stored[k], "shape", ()) != tensor.shape]
     mismatched = [k for k in other_shapes if not _resizes_itself(module, keys[k], sized[k])]
+    wrapped = {k: value for k, value in stored.items() if k in keys and isinstance(value, Flattened)}
+    mismatched += [k for k, value in wrapped.items() if k not in mismatched and not value.fits(own[keys[k]])]
+    if on_meta := [k for k, tensor in sized.items() if k in stored and tensor.is_meta]:
+        raise CheckpointError(
+            f"The model's {on_meta[0]} is on the meta device, so nothing can be loaded into it. Build the model on "
+            "a real device. Or call model.to_empty(device=...) first, and then set its ties and unsaved buffers again."
+        )
     # A bare file has a tied weight under one of its names only.
     present = {identity(tensor) for k, tensor in sized.items() if k in stored}
     missing = [k for k in keys if k not in stored and not (k in sized and identity(sized[k]) in present)]
@@ -56,8 +64,12 @@ def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, 
     values: Any = OrderedDict()
     values._metadata = getattr(own, "_metadata", None)  # or BatchNorm takes the state for an old version's
     for plain, value in stored.items():
-        if plain in keys and plain not in mismatched:
-            key = keys[plain]
+        if plain not in keys or plain in mismatched:
+            continue
+        key = keys[plain]
+        if plain in wrapped:
+            value.copy_into(own[key])
+        else:
             values[key] = value.like(own[key], copy=False) if isinstance(value, Stored) else materialize(value)
     module.load_state_dict(values, strict=False)
     return report

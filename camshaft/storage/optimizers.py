@@ -1,7 +1,7 @@
 """An optimizer's state, by parameter name, to and from a checkpoint."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from camshaft.storage.reading import Stored, materialize
 
 #: These choose a kernel for the present hardware, and are no part of the training.
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
+_SCHEDULERS_OPTIONS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
 _NOT_OPTIONS = ("params", "param_names")
 
 Options = list[dict[str, Any]]
@@ -34,7 +35,7 @@ def options_of(optimizer: Optimizer) -> Options:
 
 def optimizer_state(optimizer: Optimizer, names: Mapping[Tensor, str], chosen: Options) -> dict[str, Any]:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    state = optimizer.state_dict()
+    state = _own_state(optimizer, parameters)
     return {
         "type": type(optimizer).__name__,
         "chosen": chosen,
@@ -48,6 +49,18 @@ def optimizer_state(optimizer: Optimizer, names: Mapping[Tensor, str], chosen: O
     }
 
 
+def is_split(optimizer: Optimizer) -> bool:
+    """Whether each rank holds the state of some parameters only, as in torch's ZeroRedundancyOptimizer."""
+    return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
+
+
+def _own_state(optimizer: Any, parameters: list[Tensor]) -> dict[str, Any]:
+    if not is_split(optimizer):
+        return dict(optimizer.state_dict())
+    local = optimizer.optim.state  # its own state_dict gives whatever was last gathered from all ranks
+    return Optimizer.state_dict(optimizer) | {"state": {i: local[p] for i, p in enumerate(parameters) if p in local}}
+
+
 def load_optimizer(
     optimizer: Optimizer,
     saved: dict[str, Any],
@@ -55,13 +68,13 @@ def load_optimizer(
     chosen: Options,
     left_out: Collection[str],
     *,
-    scheduled: bool,
+    schedule: Literal["none", "goes on", "new"],
 ) -> Options:
     """Returns the choice of options that is in force now."""
     if saved["type"] != type(optimizer).__name__:
         raise ValueError(f"it was a {saved['type']}, and is now a {type(optimizer).__name__}")
     own = [sorted(names[parameter] for parameter in group["params"]) for group in optimizer.param_groups]
-    if own != [sorted(group["params"]) for group in saved["groups"]]:
+    if own[: len(saved["groups"])] != [sorted(group["params"]) for group in saved["groups"]]:
         differing = {name for group in own for name in group} ^ {
             n for group in saved["groups"] for n in group["params"]
         }
@@ -76,22 +89,40 @@ def load_optimizer(
         if names[parameter] in saved["state"]
     }
     groups, in_force = materialize(saved["groups"]), materialize(saved["chosen"])
+    for index in range(len(groups), len(own)):
+        warn(f"The optimizer has a further group, with {own[index][0]}, whose state starts afresh.")
+        in_force += chosen[index : index + 1] if index == len(in_force) else []
+        groups.append(dict(optimizer.param_groups[index]))
     for index, (group, live) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
         group["params"] = [index_of[parameter] for parameter in live["params"]]
         group.update({key: live[key] for key in (*_KERNEL_OPTIONS, "param_names") if key in live})
         if isinstance(live.get("lr"), Tensor):
             group["lr"] = torch.as_tensor(group["lr"]).to(live["lr"])
-        if "initial_lr" in group and "initial_lr" not in live and not scheduled:
+        if "initial_lr" in group and "initial_lr" not in live and schedule == "none":
             _end_schedule(group, live, left_out)
+        afresh = _set_by_schedulers({*group, *live}, optimizer.defaults) if schedule == "new" else []
         if index < min(len(chosen), len(in_force)):
-            _reconcile(group, chosen[index], in_force[index], left_out)
+            _reconcile(group, chosen[index], in_force[index], {*left_out, *afresh})
+        for key in afresh:
+            group.pop(key, None)
+            group.update({key: live[key]} if key in live else {})
     optimizer.load_state_dict(
         {**materialize(saved["rest"]), "state": {**materialize(saved["other_state"]), **state}, "param_groups": groups}
     )
+    holder: Any = optimizer
+    if is_split(optimizer):
+        optimizer.state.clear()  # a second copy, which it never reads
+        holder = holder.optim
     for parameter, index in index_of.items():
-        if saved["dtypes"][names[parameter]] == parameter.dtype:
-            _undo_casts(optimizer.state.get(parameter, {}), state.get(index, {}))
+        if parameter in holder.state and saved["dtypes"].get(names[parameter]) == parameter.dtype:
+            _undo_casts(holder.state[parameter], state.get(index, {}))
     return list(in_force)
+
+
+def _set_by_schedulers(keys: set[str], defaults: dict[str, Any]) -> list[str]:
+    """A scheduler writes its first values into the groups as it is built, and computes the next from those."""
+    cycled = ("momentum", "betas") if "max_momentum" in keys else ()
+    return ["lr", *cycled, *(key for key in _SCHEDULERS_OPTIONS if key not in defaults)]
 
 
 def _end_schedule(group: dict[str, Any], live: dict[str, Any], left_out: Collection[str]) -> None:
@@ -117,7 +148,7 @@ def _state_value(value: Any, parameter: Tensor) -> Any:
 def _undo_casts(live: dict[str, Any], saved: dict[str, Any]) -> None:
     """torch casts loaded state to its parameter's dtype, which changes what an optimizer kept in another."""
     for key, value in saved.items():
-        if isinstance(value, Tensor) and key != "step" and live[key].dtype != value.dtype:
+        if isinstance(value, Tensor) and key != "step" and key in live and live[key].dtype != value.dtype:
             live[key] = value.to(live[key].device)
 
 

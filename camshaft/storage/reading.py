@@ -18,6 +18,7 @@ from camshaft.distributed.devices import available_devices
 from camshaft.storage import codec
 from camshaft.storage.errors import Damaged
 from camshaft.storage.manifest import FILE_NAME, Manifest
+from camshaft.storage.subclasses import Flattened
 
 
 @contextmanager
@@ -144,6 +145,8 @@ def materialize(tree: Any, template: Any = None) -> Any:
     if isinstance(tree, Stored):
         tensor = tree.like(template)
         return tensor.to(template.device if isinstance(template, Tensor) else tree.device)
+    if isinstance(tree, Flattened):
+        return tree.build(materialize, template)
     if isinstance(tree, dict):
         for key, item in tree.items():
             tree[key] = materialize(item, template.get(key) if isinstance(template, Mapping) else None)

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from camshaft.distributed import shards
 from camshaft.storage import codec
+from camshaft.storage.subclasses import is_wrapper, plain_parts
 
 #: By part and name. They are used again by the next snapshot, since new pages cost more than the copy.
 Buffers = dict[tuple[str, str], Tensor]
@@ -75,10 +76,10 @@ class Snapshot:
             self._sharded.add(part)
             if shards.is_first_copy(tensor, self.rank):
                 box = shards.local_box(tensor)
-                piece = shards.local(tensor).reshape([stop - start for start, stop in box])
+                piece = plain_parts(tensor)[0].reshape([stop - start for start, stop in box])
                 self._keep(part, name, piece, shape=list(tensor.shape), offset=[start for start, _ in box])
         elif part == "local" or self.rank == 0:
-            self._keep(part, name, tensor)
+            self._keep(part, name, plain_parts(tensor)[0])
         return [part, name]
 
     def _keep(self, part: str, name: str, tensor: Tensor, **note: Any) -> None:
@@ -100,7 +101,7 @@ class Snapshot:
 
 def identity(tensor: Tensor) -> Any:
     """Equal for two names of one tensor, and different for two views into one storage."""
-    if isinstance(tensor, DTensor) or tensor.layout != torch.strided or not tensor.numel():
+    if isinstance(tensor, DTensor) or tensor.layout != torch.strided or not tensor.numel() or is_wrapper(tensor):
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 

@@ -145,6 +145,16 @@ def classification():
 
 
 @member
+def lookahead():
+    def optimizer(parameters):
+        return import_module("timm.optim").Lookahead(sgd(parameters), k=2)
+
+    samples = list(zip(torch.randn(SAMPLES, 4).double(), torch.randint(5, (SAMPLES,)), strict=True))
+    loss_fn = import_module("timm.loss").BinaryCrossEntropy(sum_classes=True)
+    return of_pairs(token_model(), samples, loss_fn, optimizer=optimizer, tolerance=1e-10)
+
+
+@member
 def detection():
     models, backbone = torchvision.models.detection, nn.Conv2d(3, 4, 4, 4)
     backbone.out_channels = 4

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from camshaft import Engine, Every, Loss, TrainStep
-from camshaft.handlers import Accumulate, Compile, EventBus, Validate
+from camshaft.handlers import Accumulate, Compile, EventBus, Validate, ValidationSet
 from tests.support import Recorder, assert_same, batched, plain_training, token_loss, token_model, token_samples
 
 SAMPLES = token_samples(11)
@@ -69,6 +69,15 @@ EXACT = {
     "in proportion": lambda p, y: p.abs().mean() + 0.5 * p[:, 0].square().mean() - p.sum(-1).mean(),
     "two halves": lambda p, y: (classes(p, y) + classes(-p, y)) / 2,
     "in place": in_place,
+    "a mean of a scalar": lambda p, y: classes(p, y).mean(),
+    "joined scalars": lambda p, y: torch.cat([classes(p * n, y)[None] for n in range(1, 6)]).mean(),
+    "weighted scalars": lambda p, y: (torch.stack([classes(p * n, y) for n in range(1, 6)]) * WEIGHTS).mean(),
+    "a mask of floats": lambda p, y: (p.square().sum(-1) * (mask := (y >= 0).double())).sum() / mask.sum(),
+    "weighted l1": lambda p, y: F.l1_loss(p, soft(y), weight=(y >= 0)[..., None].expand_as(p).double()),
+    "chunks": lambda p, y: (
+        sum(classes(a[None], b[None], reduction="sum") for a, b in zip(p, y, strict=True)) / (y >= 0).sum()
+    ),
+    "a term for DDP's sake": lambda p, y: 0 * p.sum() + classes(p, y),
     "Loss with no count": lambda p, y: Loss(classes(p, y.clamp(0), ignore_index=0), size=p.mean()),
     "dict in proportion": lambda p, y: {"classes": classes(p, y), "size": p[y >= 0].square().mean()},
     "dict with its total": lambda p, y: {"loss": classes(p, y), "size": p.mean()},
@@ -129,7 +138,15 @@ class Hidden(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient)
 
 
+def known(y):
+    return (y >= 0).double()
+
+
 UNKNOWN = {
+    "over a mask's mean": (lambda p, y: (p[..., 0] * known(y)).mean() / known(y).mean(), "cannot tell"),
+    "a normalized mask": (lambda p, y: (p[..., 0] * (known(y) / known(y).mean())).mean(), "cannot tell"),
+    "a ratio for each class": (lambda p, y: (p.sigmoid().sum((0, 1)) / soft(y).sum((0, 1))).mean(), "cannot tell"),
+    "a guard": (lambda p, y: classes(p, y) if len(y) == 3 else p.mean() * 0, "cannot tell"),
     "a root": (lambda p, y: p.square().mean().sqrt(), "cannot tell"),
     "a ratio": (lambda p, y: p.sigmoid().sum() / p.abs().sum(), "cannot tell"),
     "a sum": (lambda p, y: classes(p, y) + p.square().sum(), "cannot tell"),
@@ -234,3 +251,47 @@ def test_a_validation_keeps_no_graph_of_the_model():
     model, graphs = Normed(*token_model()), []
     Validate(batched(SAMPLES, 6), Every(steps=1)).run(Engine(TrainStep(model, torch.optim.SGD(model.parameters()))))
     assert graphs == [None, None]
+
+
+def test_a_weight_that_follows_a_schedule_draws_no_warning():
+    model, weight = token_model(), torch.zeros(())
+    step = TrainStep(
+        model, torch.optim.SGD(model.parameters()), lambda p, y: p.mean() + weight.add_(1) * p.abs().mean()
+    )
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert Engine(step).attach(Accumulate(2)).run(batched(SAMPLES, 2)).step == 3
+
+
+def validated(data, metrics=None, **options):
+    model = token_model()
+    step = TrainStep(model, torch.optim.SGD(model.parameters()), classes, **options)
+    return Validate(data, metrics=metrics).run(Engine(step))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "metric",
+    [
+        lambda p, y: classes(p, y, reduction="none").view_as(y).sum(1).mean(),
+        lambda p, y: (y >= 0).sum(1).double().mean(),
+        lambda p, y: (p.argmax(-1) == y).sum() / (y > 1).sum(),
+        lambda p, y: (p.argmax(-1) == y)[y > 0].double().mean().item(),
+    ],
+)
+def test_a_metric_is_weighted_by_its_own_count(metric):
+    ((inputs, targets),) = batched(SAMPLES, 11)
+    expected = float(metric(token_model()(inputs).detach(), targets))
+    assert validated(batched(SAMPLES, 4), {"own": metric})["valid/own"] == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_metric_whose_count_is_hidden_says_so():
+    with pytest.warns(UserWarning, match="metric 'hidden'.*count=") as caught:
+        validated(batched(SAMPLES, 2), {"hidden": lambda p, y: p.numpy().mean()})
+    assert len(caught) == 1
+
+
+def test_a_set_with_its_own_forward_is_not_counted_as_the_training_data():
+    ((inputs, targets),) = batched(SAMPLES, 11)
+    first_tokens = ValidationSet(batched(SAMPLES, 4), forward=lambda model, b: (model(b[0])[:, :1], b[1][:, :1]))
+    result = validated(first_tokens, counts=lambda batch: (batch[1] >= 0).sum())["valid/loss"]
+    assert result == pytest.approx(classes(token_model()(inputs)[:, :1], targets[:, :1]).item(), abs=1e-12)

@@ -299,7 +299,7 @@ def test_load_model_and_export_offer_the_same_choices(averaged_run, path, option
 def test_inspect(averaged_run, capsys):
     assert main(["inspect", "run"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 3 and lines[0].endswith("valid/loss=-0.5  best")
+    assert lines[3] == "" and lines[0].endswith("valid/loss=-0.5  best")
     assert main(["inspect", "nowhere"]) == main(["export", "run", "run/step_00000001/model.safetensors"]) == 1
 
 

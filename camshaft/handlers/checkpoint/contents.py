@@ -12,16 +12,19 @@ from camshaft.kit import (
     Run,
     fingerprint,
     gather_json,
-    local_part,
     named_parameters,
     plain_numbers,
     unwrapped,
     warn,
 )
 from camshaft.storage import codec
+from camshaft.storage.errors import CheckpointError
 from camshaft.storage.modules import holds_merged_weights, plain_key, weights_of
 from camshaft.storage.optimizers import Options, optimizer_state, options_of
 from camshaft.storage.snapshot import Buffers, Snapshot, is_finite
+from camshaft.storage.subclasses import plain_parts
+
+from .settings import optimizer_settings, program_settings
 
 LOSS = "loss/loss"
 _ELEMENTS_COMPARED = 4096
@@ -34,6 +37,8 @@ class Contents:
         self.run = run
         #: The options that the program gave each optimizer, so that a later change can be told from a schedule.
         self.chosen: list[Options] = []
+        self.settings: dict[str, Any] = {}
+        self._proved = False
         self._last_seen: list[Options] = []
         self._buffers: Buffers = {}
         self._first_switches: dict[str, bool] = {}
@@ -62,6 +67,10 @@ class Contents:
             raise ValueError(f"{found[0].name} and {found[1].name} both offer averaged weights. Attach only one.")
         return found[0] if found else None
 
+    def ended_by(self) -> list[str]:
+        """The handlers whose present state and options call for the run's end."""
+        return sorted(each.name for each in self.run.handlers_with("has_ended_run") if each.has_ended_run())
+
     def names(self) -> dict[Tensor, str]:
         state = self.run.state
         return {parameter: name for name, parameter in named_parameters(state.model, state.loss_fn).items()}
@@ -82,20 +91,40 @@ class Contents:
     def begin(self) -> None:
         """Note how the program has set things up, and find out now what would fail at the first save."""
         state, now = self.run.state, [options_of(optimizer) for optimizer in self.run.state.optimizers]
-        weights = {k: v for k, v in weights_of(state.model).items() if not (isinstance(v, Tensor) and is_lazy(v))}
         self.averager()
         if not self.chosen:
             self.chosen, self._first_switches = now, self._switch_values()
             self._first_loss = fingerprint(state.loss_fn.state_dict()) if isinstance(state.loss_fn, nn.Module) else None
-            fixed = {k: v for k, v in weights.items() if isinstance(v, Tensor) and not v.requires_grad}
-            self._never_finite = {
-                key for key, tensor in fixed.items() if not is_finite(local_part(tensor))
-            }  # such as masks
+            fixed = {k: v for k, v in weights_of(state.model).items() if isinstance(v, Tensor) and not is_lazy(v)}
+            fixed = {key: tensor for key, tensor in fixed.items() if not tensor.requires_grad}
+            # Such as masks.
+            self._never_finite = {key for key, tensor in fixed.items() if not all(map(is_finite, plain_parts(tensor)))}
         for groups in zip(self.chosen, now, self._last_seen, strict=False):  # changed by hand between two runs
             for chosen, new, old in zip(*groups, strict=False):
                 chosen.update({option: value for option, value in new.items() if value != old.get(option)})
+        # A run may change its handlers' attributes, so only the data is looked at again for a second run.
+        earlier = {name: value for name, value in self.settings.items() if not name.startswith("data.")}
+        self.settings = {name: earlier.get(name, value) for name, value in program_settings(self.run).items()}
+        self._prove()
+        self._proved = False
+
+    def prove_once(self) -> None:
+        """Call it between windows. An optimizer makes its state in its first step, so that is looked at too."""
+        if not self._proved and self.run.state.window.applied:
+            self._proved = True
+            self._prove()
+
+    def _prove(self) -> None:
+        """Raise on all ranks if anything could not be saved. It copies nothing. Collective."""
+        state, problem = self.run.state, None
+        weights = {k: v for k, v in weights_of(state.model).items() if not (isinstance(v, Tensor) and is_lazy(v))}
         states = {key: holder.state_dict() for key, holder in self.holders().items()}
-        codec.encode({**states, **self._optimizer_states(), "model": weights}, lambda tensor, path: None)
+        try:
+            codec.encode({**states, **self._optimizer_states(), "model": weights}, lambda tensor, path: None)
+        except CheckpointError as error:
+            problem = str(error)
+        for each in filter(None, gather_json(state.layout, problem)):
+            raise CheckpointError(each)
 
     def end(self) -> None:
         self._last_seen = [options_of(optimizer) for optimizer in self.run.state.optimizers]
@@ -130,6 +159,9 @@ class Contents:
                 "validated": sorted(run.validated),
                 "switches": self._flipped,
                 "states": shared,
+                "settings": self.settings,
+                "optimizer_settings": optimizer_settings(run, self.chosen),
+                "ended_by": self.ended_by(),
             },
         )
         local_state = {

@@ -33,6 +33,7 @@ from camshaft.storage.writer import Writer
 
 from . import restoring
 from .contents import Contents
+from .settings import CLAIM
 
 _WAIT_FOR_OTHER_RANKS = timedelta(seconds=60)
 _SAVE = "save a checkpoint"
@@ -49,7 +50,7 @@ class Checkpoint(Handler):
     """
 
     needs = "model"
-    claims = ("save and resume the run",)
+    claims = (CLAIM,)
     reported_metrics = ()
     _run: Run
     _contents: Contents
@@ -168,7 +169,9 @@ class Checkpoint(Handler):
         # The user's choice is for the first run; a second on this engine follows on from it.
         choice = choose(self._folder, state.layout, True if self._has_run else self.resume)
         self._saved, self._scores, self._due, self._demanded_in = None, (-1, {}), False, -1
-        progress = None if choice.reader is None else restoring.restore(self._contents, choice.reader, self.leave_out)
+        progress = (
+            None if choice.reader is None else restoring.restore(self._contents, choice.reader, self.leave_out)[0]
+        )
         run_id, rewound_from = on_first_rank(state.layout, lambda: settle(self._folder, choice))
         self._has_run = True
         if choice.reader is None or progress is None:
@@ -208,6 +211,7 @@ class Checkpoint(Handler):
         self._collect(wait=False)
         if state.window.is_open:
             return
+        self._contents.prove_once()
         self._due |= self._run.take(_SAVE) or state.stop_reason is not None or self.when.due(state)
         self._due |= self._demanded_in == state.iteration
         if not state.last_in_epoch:  # otherwise after EPOCH_COMPLETED, so that a resume need not repeat that

@@ -11,52 +11,76 @@ from camshaft.kit import (
     check_choice,
     derive_seed,
     fingerprint,
+    one_warning,
     preserved_randomness,
     random_state,
     rate_claims,
     seed_all,
     warn,
 )
+from camshaft.storage.added_groups import groups_added_again
 from camshaft.storage.errors import CheckpointError
-from camshaft.storage.modules import load_weights
-from camshaft.storage.optimizers import load_optimizer
+from camshaft.storage.modules import load_weights, plain_key
+from camshaft.storage.optimizers import is_split, load_optimizer
 from camshaft.storage.reading import CheckpointReader, materialize
 
 from .contents import LOSS, Contents
+from .settings import compare, program_settings
 
 
-def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[str]) -> Progress:
-    """Load all but the run's progress, and return that."""
+def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[str]) -> tuple[Progress, bool]:
+    """Load all but the run's progress. Return that, and whether the loss or the data has changed."""
     run, state = contents.run, contents.run.state
     same_ranks = reader.manifest.ranks == contents.ranks()
     shared, local = reader.tree("state"), reader.tree("local", state.layout.rank if same_ranks else 0)
     saved = {**shared["states"], **local["states"]}
-    optimizers = [
-        saved.pop(key) for key in sorted((k for k in saved if k.startswith("optimizer/")), key=lambda k: int(k[10:]))
-    ]
+    keys = sorted((key for key in saved if key.startswith("optimizer/")), key=lambda key: int(key[10:]))
+    optimizers = [saved.pop(key) for key in keys]
+    for key, each, optimizer in zip(keys, optimizers, state.optimizers, strict=False):
+        if is_split(optimizer) and key in local["states"] and not same_ranks:
+            for rank in range(1, reader.manifest.ranks["world"]):
+                each["state"] |= reader.tree("local", rank)["states"][key]["state"]
+    if (averager := contents.averager()) is not None and (key := f"handler/{averager.name}") in saved:
+        saved[key] = _with_plain_names(saved[key])
     holders = contents.holders(with_loss=LOSS in saved)
-    parts = {"optimizer", "data", "random", *(key.split("/", 1)[1] for key in (*saved, *holders))}
+    parts = {"optimizer", "data", "random", "end", *(key.split("/", 1)[1] for key in (*saved, *holders))}
     parts |= {option for groups in contents.chosen for group in groups for option in group}
     for part in leave_out:
         check_choice("Each of leave_out", part, sorted(parts))
 
-    _restore_switches(contents, shared["switches"])  # first, since a change of mode may change the weights
+    # First, since a change of mode may change the weights.
+    _restore_switches(contents, _with_plain_names(shared["switches"]) | shared["switches"])
     load_weights(state.model, reader.tree("model"), strict=True, source=str(reader.folder))
     buffers = contents.model_buffers()
     with torch.no_grad():
         for key, value in local["buffers"].items():
             buffers[key].copy_(materialize(value))
-    if "optimizer" not in leave_out:
+    with one_warning(f"The program differs from the one that saved {reader.folder}:"):
+        afresh = {key for key in holders if key not in saved or key.split("/", 1)[1] in leave_out}
         with _fitting("The optimizer", "optimizer", reader):
-            _restore_optimizers(contents, optimizers, leave_out)
-    _restore_holders(holders, saved, reader, leave_out)
+            _restore_optimizers(contents, _with_plain_names(optimizers), leave_out, afresh)
+        _restore_holders(holders, saved, reader, leave_out)
+        other_experiment = False
+        if "settings" in shared and state.layout.rank == 0:  # the other ranks' data and seeds may be their own
+            contents.settings, other_experiment = compare(shared["settings"], contents.settings, program_settings(run))
     state.metrics.update(local["metrics"])
     run.validated.update(shared["validated"])
-    return Progress(
-        shared["counters"],
+    end_is_void = "end" in leave_out or (shared.get("ended_by") and not contents.ended_by())
+    progress = Progress(
+        shared["counters"] | ({"stopped_early": False} if end_is_void else {}),
         None if "data" in leave_out else materialize(local["data"]),
         None if "random" in leave_out else _own_random(contents, materialize(local["random"]), reader),
     )
+    return progress, other_experiment
+
+
+def _with_plain_names(tree: Any) -> Any:
+    """The first release kept checkpoint_wrapper's part in the names of parameters."""
+    if type(tree) is dict:
+        return {_with_plain_names(key): _with_plain_names(value) for key, value in tree.items()}
+    if type(tree) is list:
+        return [_with_plain_names(item) for item in tree]
+    return plain_key(tree) if isinstance(tree, str) else tree
 
 
 def _restore_switches(contents: Contents, flipped: dict[str, bool]) -> None:
@@ -68,14 +92,27 @@ def _restore_switches(contents: Contents, flipped: dict[str, bool]) -> None:
             setattr(owner, attribute, value)
 
 
-def _restore_optimizers(contents: Contents, saved: list[dict[str, Any]], leave_out: Collection[str]) -> None:
-    optimizers, names = contents.run.state.optimizers, contents.names()
-    if len(saved) != len(optimizers):
-        raise ValueError(f"there were {len(saved)}, and are now {len(optimizers)}")
-    for index, optimizer in enumerate(optimizers):
-        scheduled = any(contents.run.claimant(claim) for claim in rate_claims([index]))
-        chosen = contents.chosen[index]
-        contents.chosen[index] = load_optimizer(optimizer, saved[index], names, chosen, leave_out, scheduled=scheduled)
+def _restore_optimizers(
+    contents: Contents, saved: list[dict[str, Any]], leave_out: Collection[str], afresh: set[str]
+) -> None:
+    """`afresh` has the keys of the holders whose state is not restored."""
+    run, names = contents.run, contents.names()
+    for optimizer, own in zip(run.state.optimizers, saved, strict=False):
+        run.state.run_contexts.enter_context(groups_added_again(optimizer, own, names))
+    if "optimizer" in leave_out:
+        return
+    if len(saved) != len(run.state.optimizers):
+        raise ValueError(f"there were {len(saved)}, and are now {len(run.state.optimizers)}")
+    for index, optimizer in enumerate(run.state.optimizers):
+        setters = {f"handler/{each.name}" for each in map(run.claimant, rate_claims([index])) if each is not None}
+        contents.chosen[index] = load_optimizer(
+            optimizer,
+            saved[index],
+            names,
+            contents.chosen[index],
+            leave_out,
+            schedule="none" if not setters else "new" if setters <= afresh else "goes on",
+        )
 
 
 def _restore_holders(

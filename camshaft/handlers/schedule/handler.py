@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,9 +44,7 @@ class Schedule(Handler):
         #: For a scheduler that is given the epoch: the score at the end of the current one.
         self._epoch_score: float | None = None
         # What it was built with. Loading replaces these too, so a change in the program needs a warning.
-        options = inspect.signature(type(scheduler)).parameters.keys() - {"last_epoch"}
-        built = {key: value for key, value in vars(scheduler).items() if key in options}
-        self._built = {key: value for key, value in built.items() if type(value) in (int, float, str, bool)}
+        self._built = _options_of(scheduler)
         self._score = None if metric is None else Score(metric)
 
     def _check_occasion(self, per: str) -> None:
@@ -124,12 +123,15 @@ class Schedule(Handler):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["type"] != type(self.scheduler).__name__:
             raise ValueError(f"it was saved with a {state['type']}, and now has a {type(self.scheduler).__name__}")
-        if changed := [key for key, value in self._built.items() if state["built"].get(key, value) != value]:
-            warn(
-                f"The scheduler's {', '.join(changed)} changed in the program, but the checkpoint's is used. "
-                f"To start the new schedule, pass Checkpoint(..., leave_out=[{self.name!r}])."
-            )
-        self._built = state["built"]
+        if len(state["rates"]) < len(self.scheduler.optimizer.param_groups):
+            raise ValueError(f"it was saved for {len(state['rates'])} parameter groups, and now has more")
+        for key, value in self._built.items():
+            if state["built"].get(key, value) != value:
+                warn(
+                    f"The scheduler's {key} changed in the program from {state['built'][key]} to {value}, but the "
+                    f"checkpoint's is used. To start the new schedule, give {self.name} another name=."
+                )
+        self._built |= state["built"]
         self.scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
         self._epoch_score = state.get("epoch_score")
         for key, value in copy.deepcopy(state.get("omitted", {})).items():
@@ -146,6 +148,20 @@ class Schedule(Handler):
                 for scheduler in _nested(self.scheduler):
                     for bases in filter(None, (getattr(scheduler, key, None) for key in ("base_lrs", "base_values"))):
                         bases[index] = bases[index] * factor
+
+
+def _options_of(scheduler: Any, prefix: str = "") -> dict[str, Any]:
+    """The arguments that it has kept, with those of the schedulers within it as "<position>.<name>"."""
+    options, kept = {}, vars(scheduler)
+    for key in inspect.signature(type(scheduler)).parameters:
+        value = kept.get(key, kept.get(f"_{key}"))
+        value = sorted(value.elements()) if isinstance(value, Counter) else value  # milestones
+        items = value if isinstance(value, list | tuple) else [value]
+        if key != "last_epoch" and all(type(item) in (int, float, str, bool) for item in items):
+            options[prefix + key] = list(value) if items is value else value
+    for index, inner in enumerate(getattr(scheduler, "_schedulers", ())):
+        options |= {f"{prefix}{index}": type(inner).__name__, **_options_of(inner, f"{prefix}{index}.")}
+    return options
 
 
 def _omitted_state(scheduler: Any, own: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from camshaft import Loss, State
-from camshaft.kit import Means, Scored, map_tensors
+from camshaft.kit import Means, Scored, batch_size, call_and_count, map_tensors, warn
 
 from .exchange import Exchange
 from .metric_set import MetricSet, naming
@@ -42,6 +42,7 @@ class Tally:
         self._sets = {"": MetricSet({name: named[name] for name in named if name not in self._functions}, state)}
         self._batches: Counter[str] = Counter()
         self._failure: Exception | None = None
+        self._counts_per_sample: dict[str, set[float]] = {}
 
     def add(self, label: str, scored: Scored) -> None:
         """Add one result of this rank. It waits for no other rank."""
@@ -90,11 +91,26 @@ class Tally:
         means = Means()
         for function_name, function in self._functions.items():
             with naming(function_name):
-                returned = function(output["y_pred"], output["y"])
+                returned, count_of = call_and_count(function, output["y_pred"], output["y"], self._state.batch)
             for name, result in _by_path({function_name: returned}):
                 value, own_count = (result.value, result.count) if isinstance(result, Loss) else (result, None)
-                means.add({name: _checked_mean(name, value)}, count if own_count is None else float(own_count))
+                mean = _checked_mean(name, value)
+                if own_count is None and (own_count := count_of(value)) is None:
+                    own_count = self._guess(name, count)
+                means.add({name: mean}, float(own_count))
         return means
+
+    def _guess(self, name: str, count: float) -> float:
+        """The loss's count serves. Where that follows the number of samples, there is hardly another to choose."""
+        per_sample = self._counts_per_sample.setdefault(name, set())
+        if len(per_sample) < 2:
+            per_sample.add(round(count / (batch_size(self._state.batch) or 1), 6))
+            if len(per_sample) == 2:
+                warn(
+                    f"camshaft cannot tell how many values the metric {name!r} is a mean over, so it weights the "
+                    "batches as the loss does. To say, return camshaft.Loss(mean, count=that number)."
+                )
+        return count
 
 
 def _by_path(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -107,7 +123,7 @@ def _by_path(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 def _checked_mean(name: str, value: Any) -> Tensor | float:
     if isinstance(value, Tensor) and value.numel() == 1:
-        return value.reshape(())
+        return value.detach().reshape(())
     if getattr(value, "ndim", 0) or not hasattr(value, "__float__"):
         found = f"an array of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
         raise ValueError(f"The metric {name!r} must return a mean, or a dict of means, not {found}.")
