@@ -1,6 +1,8 @@
 """The few things that ranks tell each other. Nothing is pickled."""
 
 import json
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from camshaft.distributed.layout import Layout
+from camshaft.distributed.layout import DEFAULT_TIMEOUT, Layout
 
 T = TypeVar("T")
 
 _FIRST_ROUND_BYTES = 2048
 _BUCKET_BYTES = 32 * 2**20
-
+_BUSY = "busy"
 
 _PEER_FAILED = "Another rank has failed or stopped answering. Its own error, if it printed one, is the cause."
 
@@ -73,17 +75,53 @@ def gather_json(layout: Layout, value: Any, purpose: str = "control") -> list[An
 
 
 def together(layout: Layout, work: Callable[[], T], failure: type[Exception], purpose: str = "control") -> list[T]:
-    """Run `work` on every rank and gather the results. If it raises on one, all raise."""
-    try:
-        result = work()
-    except Exception as error:
-        gather_json(layout, {"error": str(error)}, purpose)
-        raise
-    outcomes = gather_json(layout, {"result": result}, purpose)
+    """Run `work` on every rank and gather the results. If it raises on one, all raise.
+
+    The work may take longer than the layout's timeout, which is meant for a rank that is silent.
+    """
+    if layout.world_size == 1:
+        return [work()]
+    own_error: Exception | None = None
+    with _reporting_busy(layout, purpose):
+        try:
+            own: dict[str, Any] = {"result": work()}
+        except Exception as error:
+            own, own_error = {"error": str(error)}, error
+    outcomes: list[Any] = [_BUSY]
+    while _BUSY in outcomes:
+        outcomes = gather_json(layout, own, purpose)
+    if own_error is not None:
+        raise own_error
     for rank, outcome in enumerate(outcomes):
         if "error" in outcome:
             raise failure(f"On rank {rank}: {outcome['error']}")
     return [outcome["result"] for outcome in outcomes]
+
+
+@contextmanager
+def _reporting_busy(layout: Layout, purpose: str) -> Iterator[None]:
+    """Answer the ranks that wait, often enough that they do not time out."""
+    done = threading.Event()
+    errors: list[RuntimeError] = []
+    # A disk that never answers must not hold the other ranks for ever.
+    deadline = time.monotonic() + max(layout.timeout, DEFAULT_TIMEOUT)
+
+    def report() -> None:
+        try:
+            while not done.wait(layout.timeout / 4) and time.monotonic() < deadline:
+                gather_json(layout, _BUSY, purpose)
+        except RuntimeError as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=report, name="camshaft-busy", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+    if errors:
+        raise errors[0]
 
 
 def copy_from_first_rank(layout: Layout, tensors: Iterable[Tensor]) -> None:
