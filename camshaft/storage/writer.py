@@ -42,6 +42,7 @@ class Writer:
     def __init__(self, folder: RunFolder, retention: Retention, layout: Layout) -> None:
         self._folder, self._retention, self._layout = folder, retention, layout
         self._thread: threading.Thread | None = None
+        self._ended = threading.Event()
         self._written: Written | None = None
         #: It stays, so that every rank raises it at the same place.
         self.failure: CheckpointError | None = None
@@ -49,6 +50,8 @@ class Writer:
             layout.host_group(GROUP)
 
     def prepare(self, snapshot: Snapshot, manifest: Manifest) -> None:
+        self._ended.clear()
+        # GracefulStop looks for a thread of this name before it ends the process.
         self._thread = threading.Thread(target=self._work, args=(snapshot, manifest), name="camshaft-save", daemon=True)
 
     def start(self) -> None:
@@ -57,9 +60,11 @@ class Writer:
 
     def collect(self, *, wait: bool) -> Written | None:
         """The outcome of the last write, once, when it has ended well."""
-        if self._thread is None or (not wait and (self._thread.is_alive() or self._thread.ident is None)):
+        if self._thread is None or not (wait or self._ended.is_set()):
             return None
         self.start()
+        # Not join alone: once Ctrl-C has interrupted a join, Python takes the thread for ended.
+        self._ended.wait()
         self._thread.join()
         written, self._thread, self._written = self._written, None, None
         return written
@@ -75,6 +80,8 @@ class Writer:
             self.failure.__cause__ = error
             if self._layout.rank == 0:
                 shutil.rmtree(self._folder.partial_path(manifest.step), ignore_errors=True)
+        finally:
+            self._ended.set()
 
     def _write(self, snapshot: Snapshot, manifest: Manifest) -> Written:
         folder, first = self._folder, self._layout.rank == 0
