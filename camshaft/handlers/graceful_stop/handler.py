@@ -2,29 +2,47 @@
 
 import os
 import signal
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FrameType
+from typing import Any
 
 from camshaft import Engine, Events, Handler, Phase, on
-from camshaft.kit import gather_json, run_of
+from camshaft.kit import gather_json, launch, run_of
 
+from .forcing import ForcedStop
+from .options import checked_signals
 from .workers import workers_ignoring
-
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class GracefulStop(Handler):
-    """Turn SIGTERM, SIGUSR1 and Ctrl-C, on any rank, into `request_stop()`.
+    """Turn a signal, on any rank, into `request_stop()`.
 
     After saving and flushing, `run` raises SystemExit(128 + the signal), or KeyboardInterrupt, so
-    that no scheduler sees a success. A second Ctrl-C stops at once.
+    that no scheduler sees a success. A second Ctrl-C or SIGTERM ends a run that is stuck, once a
+    checkpoint that is being written is whole.
+
+    Args:
+        signals: The signals to stop on, as members of `signal.Signals`, numbers or names. They
+            replace the default ones.
+        name: The handler's label in messages.
     """
 
     claims = ("handle the signals",)
     reported_metrics = ()
     _received = 0
+
+    def __init__(
+        self, *, name: str | None = None, signals: Iterable[int | str] | int | str = ("SIGTERM", "SIGUSR1", "SIGINT")
+    ) -> None:
+        super().__init__(name=name)
+        self.signals = checked_signals(signals)
+
+    def settings(self) -> dict[str, Any]:
+        """How a job is stopped is the cluster's choice, and may differ between the starts of one run."""
+        return {option: value for option, value in super().settings().items() if option != "signals"}
 
     @on(Events.STARTED, phase=Phase.PLACE)
     def listen(self, engine: Engine) -> None:
@@ -39,31 +57,35 @@ class GracefulStop(Handler):
     @contextmanager
     def _listening(self, engine: Engine) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
-            raise RuntimeError("Only the main thread gets signals. Run the engine there, or leave GracefulStop out.")
+            raise RuntimeError(
+                "GracefulStop needs the main thread, since Python handles signals only there. Call run() in the main "
+                "thread. Or leave GracefulStop out, and call engine.request_stop() from any thread or from a signal "
+                "handler of your own: the run then saves and returns."
+            )
         self._received, process = 0, os.getpid()
+        # A launcher passes on a Ctrl-C that the rank may have received already.
+        launched = launch().world_size > 1 or "TORCHELASTIC_RUN_ID" in os.environ or "SLURM_STEP_ID" in os.environ
+        forced = ForcedStop(self.signals, launched=launched, interactive=hasattr(sys, "ps1") and not launched)
 
         def receive(number: int, frame: FrameType | None) -> None:
             if os.getpid() != process:  # a forked child of the user's has inherited this function
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
-            if number == self._received == signal.SIGINT:
-                raise KeyboardInterrupt
-            self._received, name = number, signal.Signals(number).name
-            engine.request_stop(reason=f"{name} was received")
-            again = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
-            # Not print, which may be what the signal has interrupted.
-            with suppress(OSError):
-                os.write(
-                    2,
-                    f"\ncamshaft: {name} was received, so the run stops after this update.{again}\n".encode(),
-                )
+                return
+            again, self._received = number == self._received == signal.SIGINT and not launched, number
+            engine.request_stop(reason=f"{signal.Signals(number).name} was received")
+            if forced.take_interruption(again=again):
+                raise _exit_for(number)
 
         with ExitStack() as stack:
-            for number in _SIGNALS:
+            for number in self.signals:
                 stack.callback(signal.signal, number, signal.signal(number, receive) or signal.SIG_DFL)
-            stack.enter_context(workers_ignoring(_SIGNALS))
+            stack.enter_context(workers_ignoring(self.signals))
+            stack.enter_context(forced.watching())
             yield
-        if self._received == signal.SIGINT:
-            raise KeyboardInterrupt
         if self._received:
-            raise SystemExit(128 + self._received)
+            raise _exit_for(self._received)
+
+
+def _exit_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
