@@ -90,6 +90,13 @@ def waiting_for_the_last_write():
     weight_engine(GracefulStop(), Checkpoint("run"))[0].run(BATCHES)
 
 
+def failed_and_waiting_for_a_write():
+    hold_the_write()
+    engine, _ = weight_engine(GracefulStop(), Checkpoint("run"))
+    engine.add_event_handler(Events.FORWARD_STARTED(once=5), lambda: 1 / 0)
+    engine.run(BATCHES, max_epochs=2)
+
+
 def copied_signal():
     os.environ["TORCHELASTIC_RUN_ID"] = "test"
     engine, _ = weight_engine(GracefulStop(), Checkpoint("run"))

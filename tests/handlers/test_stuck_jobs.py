@@ -29,7 +29,7 @@ def read(path):
 
 def send(job, *numbers, rank=0):
     for index, number in enumerate(numbers):
-        time.sleep(1.5 * COPY_SECONDS if index else 0)
+        time.sleep(2 * COPY_SECONDS if index else 0)
         os.killpg(int(read(job / f"pid{rank}")), number)
 
 
@@ -79,6 +79,12 @@ def waiting_for_the_last_write(job):
     assert status(job) == -signal.SIGINT and saved_weight(job, 4) == -4
 
 
+def failed_and_waiting_for_a_write(job):
+    read(job / "writing")
+    time.sleep(1)
+    waiting_for_the_last_write(job)
+
+
 def copied_signal(job):
     assert status(job) == -signal.SIGINT and saved_weight(job, 2) == -2
 
@@ -107,6 +113,7 @@ CHECKS = {
         error_beside_a_stuck_worker,
         killed_beside_a_stuck_worker,
         waiting_for_the_last_write,
+        failed_and_waiting_for_a_write,
         copied_signal,
         ranks_with_a_stuck_peer,
         ranks_with_a_slow_disk,

@@ -64,6 +64,7 @@ class ForcedStop:
             stack.callback(os.close, self._file)
             os.set_blocking(self._file, False)
             process = stack.enter_context(self._start_relay(source))
+            stack.callback(process.kill)
             assert process.stdout is not None
             earlier = signal.set_wakeup_fd(self._file, warn_on_full_buffer=False)
             _wake_up_files.append(self._file)
@@ -74,12 +75,19 @@ class ForcedStop:
             try:
                 yield
             finally:
+                self._finish_the_write()
                 self._ended = True
                 signal.set_wakeup_fd(earlier)
                 if _wake_up_files:  # empty in a forked child, whose parent still needs the relay
                     _wake_up_files.pop()
                     self._tell_relay(relay.QUIT)
                     reader.join()
+
+    def _finish_the_write(self) -> None:
+        """The interruption may have hit a failed run's own wait for its checkpoint."""
+        deadline = time.monotonic() + _WRITE_SECONDS
+        while self._has_raised and not self._interactive and _is_writing() and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def _start_relay(self, source: int) -> "subprocess.Popen[bytes]":
         arguments = [str(os.getpid()), self._insistent.hex(), self._never_copied.hex()]

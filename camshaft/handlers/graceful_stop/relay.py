@@ -12,7 +12,7 @@ import time
 #: Bytes from the rank that are no signal: its Python still runs; its run has ended.
 ALIVE, QUIT = 0, 255
 #: A signal that follows the first this closely is a launcher's copy of it.
-COPY_SECONDS = 1.0
+COPY_SECONDS = 0.75
 SILENT_SECONDS = 8.0
 
 _SIGKILL = 9

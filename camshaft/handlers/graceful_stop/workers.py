@@ -49,7 +49,7 @@ class _StartWorker:
 
 def _kill(iterator_ref: "weakref.ref[Any]", process: Any) -> None:
     """Stands in for `terminate`, after which torch and Python's exit wait for a worker that may ignore it."""
-    iterator = iterator_ref()
+    iterator: Any = iterator_ref()
     if getattr(iterator, "_worker_pids_set", False):  # or torch would report the death as an error
         torch._C._remove_worker_pids(id(iterator))
         iterator._worker_pids_set = False
