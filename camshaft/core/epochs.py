@@ -85,16 +85,19 @@ class Epochs:
             last_runs = getattr(self, "feed", None)
             self.feed = Feed(self.source[0], state.layout, epoch_length=self.source[1], **wanted)
             self.feed.take_over(last_runs or self.feed)
+        settings = [self.feed.expected_length(), state.window.size, state.max_steps, state.max_epochs, state.max_iters]
         if moved:
             self.feed.skip_to(*follow_counters(state, self.feed))
             self._known, self.random = (state.epoch, state.iteration), None
+        elif self.earlier_feed is None and self.position is None:
+            self.feed.skip_to(state.epoch, 0)  # an epoch that starts again has its own order, not the first one's
         else:
             self.feed = self.feed.carry_on(self.earlier_feed, self.position)
         self.earlier_feed, self.position, self._reading = self.feed, None, True
         state.epoch_length = self.feed.expected_length()
         if state.in_epoch:
             self.feed.measure()
-        state.total_steps = total_steps(state, self.feed)
+        state.total_steps = self.feed.planned(total_steps(state, self.feed), [*settings, state.layout.data_size])
 
     def _begin(self, engine: IgniteEngine) -> None:
         state = self._state
@@ -192,7 +195,7 @@ class Epochs:
             return
         state, feed = self._state, self.feed
         cut_short = not feed.at_end
-        if state.epoch_length is None and not cut_short:
+        if (state.epoch_length is None or feed.is_estimated) and not cut_short:
             state.epoch_length = feed.done
         fruitless = (state.epoch - state.epoch_of_step) * feed.done
         if fruitless >= _MOST_FRUITLESS_BATCHES and state.max_epochs is None and state.max_iters is None:
@@ -202,3 +205,5 @@ class Epochs:
             )
         feed.end_epoch(cut_short=cut_short)
         state.in_epoch = False
+        if feed.is_estimated and not cut_short:
+            state.total_steps = total_steps(state, feed)

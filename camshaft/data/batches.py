@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -165,3 +166,20 @@ def fingerprint(value: Any, *, sample: int | None = None) -> int | None:
         packed = torch.empty(len(flat), dtype=flat.dtype, device="cpu").copy_(flat)
         checksum = zlib.crc32(packed.view(torch.uint8).numpy().data, checksum or 0)
     return checksum
+
+
+def host_checksum(batch: Any) -> int | None:
+    """A checksum of all tensors, arrays, numbers and strings that a batch has on the host, or None if it has none."""
+    parts: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        if isinstance(leaf, _WHOLE):
+            parts.extend(fingerprint(tensor) for tensor in tensors_in(leaf) if tensor.is_cpu)
+        elif isinstance(leaf, str | bytes | int | float):
+            parts.append(leaf)
+        elif hasattr(leaf, "__array_interface__") and not (array := np.asarray(leaf)).dtype.hasobject:
+            parts.append(zlib.crc32(array.tobytes()))
+        return leaf
+
+    map_leaves(batch, note)
+    return zlib.crc32(ascii(parts).encode()) if parts else None

@@ -26,6 +26,8 @@ class Feed:
     OPTIONS = ("uneven", "read_ahead", "position")
     #: Whether the feed can go to a place within an epoch.
     seeks = True
+    #: The run's settings and its total of steps, as they were when the run began with these settings.
+    _plan: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -53,6 +55,22 @@ class Feed:
     def expected_length(self) -> int | None:
         """The iterations in a whole epoch. Collective."""
         return self.epoch_length or self._common(gather_json(self.layout, self.reader.length()))
+
+    def planned(self, total: int | None, settings: list[int | None]) -> int | None:
+        """Return the total of steps that was first planned with these settings, or else `total`.
+
+        Epochs may have turned out shorter or longer since, and a schedule must not move at a resume.
+        """
+        if self.seeks and (self._plan is None or self._plan["settings"] != settings):
+            self._plan = {"settings": settings, "total": total}
+        return total if self._plan is None else self._plan["total"]
+
+    @property
+    def is_estimated(self) -> bool:
+        """Whether the data has a length that its passes need not keep to."""
+        if not self.seeks or self.epoch_length is not None:
+            return False
+        return not inspection.has_exact_length(self.reader.data) and self.reader.length() is not None
 
     def _common(self, lengths: list[int | None]) -> int | None:
         known = [length for length in lengths if length is not None]
@@ -170,10 +188,13 @@ class Feed:
         return self._any_batch
 
     def _wrong_length(self, what: str) -> ValueError:
-        return ValueError(
-            f"len(data) is {len(self.reader.data)}, but the data {what} batches. "
-            "Correct its __len__, remove it, or pass epoch_length."
-        )
+        remedy = "Correct its __len__, remove it, or pass epoch_length."
+        if self.reader.unchecked:
+            remedy += (
+                " This epoch was resumed, so the data's state_dict may lack something, such as a shuffle buffer. "
+                "In that case, start the epoch again with Checkpoint(..., leave_out=['data'])."
+            )
+        return ValueError(f"len(data) is {len(self.reader.data)}, but the data {what} batches. {remedy}")
 
     def end_epoch(self, *, cut_short: bool = False) -> None:
         reader = self.reader
@@ -182,13 +203,13 @@ class Feed:
             reader.close()
             return
         # Run the iterator to its end, as a for loop does: a sampler may draw once more there.
-        if reader.left() == 0 and reader.next() is not END:
+        if reader.left() == 0 and not reader.finish():
             raise self._wrong_length("has more")
         if self.epoch_length is None or cut_short or (reader.left() == 0 and not reader.sits_out()):
             reader.close()
 
     def position(self) -> dict[str, Any]:
-        return {"done": self.done, "reader": self.reader.position()}
+        return {"done": self.done, "reader": self.reader.position(), "plan": self._plan}
 
     def pause(self, *, interrupted: bool) -> dict[str, Any] | None:
         """At a run's end. Returns the position to go back to, unless the iterator itself stays."""
@@ -229,7 +250,7 @@ class Feed:
         if inspection.is_one_shot(self.reader.data) and saved["passes"]:
             warn_inexact("the data is a one-shot iterator now, and was not before.")
         self.reader.seek(saved)
-        self.done = position["done"]
+        self.done, self._plan = position["done"], position.get("plan")
 
     def skip_to(self, passes: int, done: int) -> None:
         """Go where bare counters say, when no position was saved."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from camshaft.data import inspection, randomness
+from camshaft.data.batches import host_checksum
 from camshaft.data.loader import Loader
 from camshaft.distributed.layout import current_layout
 
@@ -18,6 +19,16 @@ from camshaft.distributed.layout import current_layout
 END: Any = object()
 
 _SECONDS_BETWEEN_MESSAGES = 5.0
+
+#: The end of a warning about a pass that goes on from the wrong place.
+MAY_SKIP = (
+    "Samples of this epoch may be skipped or repeated. To skip none, start the epoch again "
+    "with Checkpoint(..., leave_out=['data'])."
+)
+
+
+class EndedEarlyError(ValueError):
+    """The data ended before a replay had reached its place."""
 
 
 class Nothing:
@@ -33,8 +44,10 @@ class Nothing:
         return itertools.repeat(None, self._length)
 
 
-def warn_inexact(reason: str) -> None:
-    warnings.warn(f"The resumed run will not equal an uninterrupted one: {reason}", stacklevel=2)
+def warn_inexact(reason: str, *, condition: str = "") -> None:
+    """`condition` is what cannot be told from outside the data, and must hold for the runs to differ."""
+    when = f" if {condition}" if condition else ""
+    warnings.warn(f"The resumed run will not equal an uninterrupted one{when}: {reason}", stacklevel=2)
 
 
 class BatchReader:
@@ -46,6 +59,8 @@ class BatchReader:
     """
 
     kind: str
+    #: Whether this pass went on from the data's own state, with no means to check the result.
+    unchecked = False
 
     def __init__(self, data: Any, *, ahead: bool, tracked: bool) -> None:
         self.data = data
@@ -57,6 +72,8 @@ class BatchReader:
         self.upcoming: Any = END
         #: A batch that has been taken from the data already.
         self.first: Any = END
+        #: A batch that was read on the way back to a place, for a rank that has none left to fill with.
+        self._spare: Any = END
         self._iterator: Iterator[Any] | None = None
         self._told: int | None = None
         self._isolated = self.ahead and not isinstance(data, Loader | list | tuple)
@@ -113,8 +130,12 @@ class BatchReader:
         self.taken += batch is not END
         return batch
 
+    def finish(self) -> bool:
+        """Ask for a batch after the last one, and return whether the data has indeed ended."""
+        return self.next() is END
+
     def close(self) -> None:
-        self.passes, self.taken, self.is_open = self.passes + 1, 0, False
+        self.passes, self.taken, self.is_open, self.unchecked = self.passes + 1, 0, False, False
         self.release()
 
     def release(self) -> None:
@@ -147,8 +168,45 @@ class BatchReader:
 
     def any_batch(self) -> Any:
         """A batch to go through the motions with, or END."""
+        if self._spare is not END:
+            return self._spare
+        generators = inspection.generator_states(self.data)
         with randomness.preserved():
-            return next(iter(self.data), END)
+            batch = next(iter(self.data), END)
+        inspection.set_generator_states(self.data, generators)
+        return batch
+
+    def _start_record(self) -> dict[str, Any]:
+        """The random state that a pass begins from."""
+        return {
+            "random": self._own_random or randomness.capture(),
+            "isolated": self._isolated,
+            "generators": inspection.generator_states(self.data),
+        }
+
+    def _rewind_randomness(self, start: dict[str, Any]) -> None:
+        inspection.set_generator_states(self.data, start["generators"])
+        self._own_random = start["random"] if start["isolated"] and self._isolated else None
+        randomness.restore(start["random"])
+
+    def _upcoming_checksum(self) -> int | None:
+        """What a resume must find next: -1 for the pass's end, and None where there is no telling."""
+        if not (self._isolated and self.is_open) or self._iterator is None:
+            return None
+        return -1 if self.upcoming is END else host_checksum(self.upcoming)
+
+    def _finds_another_batch(self, position: dict[str, Any]) -> bool:
+        return self._isolated and position.get("upcoming") not in (None, self._upcoming_checksum())
+
+    def _warn_of_workers(self) -> None:
+        if getattr(self.data, "persistent_workers", False) and self.passes:
+            warn_inexact(
+                "persistent workers carry both from one epoch to the next. "
+                "Turn persistent_workers off, or use camshaft.Loader.",
+                condition="the dataset draws random numbers or changes as it is read",
+            )
+        if self.is_open and not getattr(self.data, "in_order", True) and getattr(self.data, "num_workers", 0) > 1:
+            warn_inexact(f"with in_order=False, the batches come in another order each time. {MAY_SKIP}")
 
     def position(self) -> dict[str, Any]:
         ranks = current_layout().data_size
@@ -164,12 +222,15 @@ class BatchReader:
         self.passes, self.taken, self.is_open = position["passes"], position["taken"], position["open"]
         inspection.set_epoch(self.data, self.passes)
         with randomness.preserved():
-            if position["kind"] == self.kind:
+            if self._understands(position):
                 self._seek(position)
                 return
             warn_inexact(f"the data is of another kind: {position['kind']!r} then, and {self.kind!r} now.")
             if self.is_open:
                 self._skip(self.taken)
+
+    def _understands(self, position: dict[str, Any]) -> bool:
+        return bool(position["kind"] == self.kind)
 
     def _seek(self, position: dict[str, Any]) -> None:
         raise NotImplementedError
@@ -180,13 +241,15 @@ class BatchReader:
         self._discard(batches)
 
     def _discard(self, until: int) -> None:
-        spoke = time.monotonic()
+        spoke, may_fill = time.monotonic(), current_layout().world_size > 1
         while self.taken < until:
-            if self.next() is END:
-                raise ValueError(
+            if (batch := self.next()) is END:
+                raise EndedEarlyError(
                     f"The run stopped after batch {until} of an epoch, but the data has only {self.taken}. "
                     "Resume with the same data, or with Checkpoint(..., leave_out=['data'])."
                 )
+            if may_fill:
+                self._spare = batch
             if time.monotonic() - spoke > _SECONDS_BETWEEN_MESSAGES:
                 spoke = time.monotonic()
                 message = f"replaying the data, batch {self.taken} of {until} (a camshaft.Loader needs no replay)"

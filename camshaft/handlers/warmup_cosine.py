@@ -99,7 +99,7 @@ class WarmupCosine(Handler):
                 "If it accumulates, pass total_steps."
             )
 
-    @on(Events.ITERATION_STARTED, phase=Phase.PLAN)
+    @on(Events.ITERATION_STARTED | Events.COMPLETED, phase=Phase.PLAN)
     def check_plan(self, engine: Engine) -> None:
         total = run_of(engine).state.total_steps
         if self.total_steps is None and total not in (None, self._planned):
