@@ -101,8 +101,8 @@ class StatefulReader(BatchReader):
         has_workers = bool(getattr(self.data, "num_workers", None))
         may_replay = self._at_start is not None and self.taken <= _MOST_BATCHES_REPLAYED
         stream = self.data.dataset if inspection.is_stream_loader(self.data) else self.data
-        # One equal batch does not show that a worker draws nothing, or that no part of a mixed stream is shuffled.
         unsaved_sampler = inspection.has_unsaved_sampler(self.data)
+        # One equal batch does not show that a worker draws nothing, or that no part of a mixed stream is shuffled.
         in_doubt = has_workers or unsaved_sampler or callable(getattr(stream, "shuffle", None))
         in_doubt |= stream is not self.data and position.get("upcoming") is None
         if in_doubt and may_replay and self._replay(position):
@@ -129,7 +129,7 @@ class StatefulReader(BatchReader):
                 condition="the dataset draws random numbers",
             )
         if unsaved_sampler:
-            warn_inexact(f"it has no state_dict. {MAY_SKIP}", condition="the sampler draws random numbers")
+            warn_inexact(f"the sampler has no state_dict. {MAY_SKIP}", condition="the sampler draws random numbers")
 
     def _warn_of_another_batch(self, *, replayed: bool) -> None:
         cause = (

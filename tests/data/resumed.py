@@ -8,7 +8,7 @@ from camshaft.handlers import Checkpoint
 from tests.support import assert_same, stop_at
 
 
-def train(make_data, folder, *handlers, stop=None, cut_at=None, epochs=3, every=99, **options):
+def train(make_data, folder, *handlers, stop=None, cut_at=None, epochs=3, **options):
     """Returns the state, and each batch as a list. The dropout shows any shift of the global generator."""
     torch.manual_seed(0)
     model, seen = nn.Sequential(nn.Linear(1, 8), nn.Dropout(), nn.Linear(8, 1)), []
@@ -19,7 +19,7 @@ def train(make_data, folder, *handlers, stop=None, cut_at=None, epochs=3, every=
         return model(x / 10), x / 10
 
     engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), 0.01), nn.MSELoss(), forward=forward))
-    engine.attach(Checkpoint(folder, Every(steps=every), **options), *handlers)
+    engine.attach(Checkpoint(folder, Every(steps=99), **options), *handlers)
     if stop:
         stop_at(engine, stop)
     if cut_at:
