@@ -43,6 +43,8 @@ class Run:
         self.state: State = controller.state
         #: Every name that a validation has put in `state.metrics`.
         self.validated: set[str] = set()
+        #: The checkpoint that this run was resumed from, with the values of a `checkpoint` message, or None.
+        self.resumed_from: dict[str, Any] | None = None
         self._collectors: list[dict[str, Any]] = []
 
     @property
@@ -52,7 +54,7 @@ class Run:
 
     @property
     def rewound_from(self) -> str | None:
-        """The id of the run whose earlier step this run was started from, if any."""
+        """The id of the run that this one branches off, after a rewind or in a copy of its checkpoints."""
         return self._controller.rewound_from
 
     @property

@@ -12,7 +12,7 @@ class Message:
 
     | topic | values |
     |---|---|
-    | `run_started` | `run_id`, `resumed`, `rewound_from`, `total_steps`, `params`, `tags`, `description` |
+    | `run_started` | `run_id`, `resumed`, `resumed_from`, `rewound_from`, `total_steps`, `params`, `tags` and more |
     | `params` | settings that are known only after the first step |
     | `training_step` | `epoch`, `train/loss`, `train/lr` and the other training metrics |
     | `training_metrics` | numbers from `state.metrics` that were set between two reports |

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from camshaft.common.notices import notify
+from camshaft.common.paths import local_path
 from camshaft.sinks.appender import Appender
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.credentials import scrub, scrub_settings
@@ -29,7 +31,7 @@ class JsonlSink(Sink):
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = local_path("path", path).expanduser().absolute()
         if self.path.is_dir():
             raise ValueError(f"path must name a file, such as {self.path / 'metrics.jsonl'}, not a folder.")
         self._file: Appender | None = None
@@ -80,17 +82,24 @@ class JsonlSink(Sink):
             file.close()
 
     def _make_room(self, start: Message) -> None:
-        path = self.path.resolve()
-        rewound_from = start.values.get("rewound_from")
-        history = rewound_from or (start.values.get("resumed") and start.values.get("run_id"))
-        continues = history and any(line.get("run_id") == history for _, line in _whole_lines(path))
-        if rewound_from or not continues:
-            names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
-            aside = next(name for name in names if not os.path.lexists(name))
-            (shutil.copy2 if continues else os.rename)(path, aside)
-            notify(f"{self.path} held an earlier run, which is now in {aside}.")
-        if continues:
+        path, rewound_from = self.path, start.values.get("rewound_from")
+        own = start.values.get("run_id") if start.values.get("resumed") and not rewound_from else None
+        ids = _run_ids(path)
+        if own and ids[-1:] == [own]:
             self._cut_after(path, start.step)
+            return
+        names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
+        aside = next(name for name in names if not os.path.lexists(name))
+        # The name is moved and the lines are copied, since the file may be a link to another run's.
+        os.rename(path, aside)
+        notify(f"{path} held an earlier run, which is now in {aside}.")
+        if rewound_from in ids:
+            shutil.copyfile(aside, path)
+        elif own and (mine := _set_aside_log(path, own)):  # another run came between, such as a search for the rate
+            os.rename(mine, path)
+        else:
+            return
+        self._cut_after(path, start.step)
 
     def _cut_after(self, path: Path, step: int) -> None:
         # The lines that stay are mostly one stretch from the start, which needs no copy.
@@ -116,6 +125,17 @@ class JsonlSink(Sink):
         (self.path.parent / relative.parent).mkdir(exist_ok=True)
         (self.path.parent / relative).write_bytes(image)
         return relative.as_posix()
+
+
+def _run_ids(path: Path) -> list[str]:
+    lines = (line for _, line in _whole_lines(path))
+    return [line["run_id"] for line in lines if line.get("topic") == "run_started" and "run_id" in line]
+
+
+def _set_aside_log(path: Path, run_id: str) -> Path | None:
+    numbered = re.compile(rf"{re.escape(path.stem)}\.\d+{re.escape(path.suffix)}")
+    logs = (each for each in path.parent.iterdir() if numbered.fullmatch(each.name) and each.is_file())
+    return max((each for each in logs if _run_ids(each)[-1:] == [run_id]), key=os.path.getmtime, default=None)
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

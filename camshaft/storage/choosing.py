@@ -1,15 +1,17 @@
 """Finding the checkpoint to resume from."""
 
-import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from camshaft.common.notices import warn
+from camshaft.common.notices import notify, warn
 from camshaft.distributed.collectives import together
 from camshaft.distributed.layout import Layout
+from camshaft.storage import notes
 from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.folder import RunFolder
+from camshaft.storage.identity import applied_choice, identify
 from camshaft.storage.manifest import Manifest, read_manifest, verify
 from camshaft.storage.reading import CheckpointReader
 
@@ -23,6 +25,10 @@ class Choice(NamedTuple):
     #: What is wrong with newer checkpoints, and the ones that the user's choice passes over.
     damaged: dict[int, str]
     passed_over: list[int]
+    #: The value of `resume`, as text, if it is to apply only this once.
+    once: str = ""
+    #: The names that show that a folder with no checkpoint once had some.
+    traces: tuple[str, ...] = ()
 
 
 def on_first_rank(layout: Layout, work: Callable[[], T]) -> T:
@@ -30,18 +36,31 @@ def on_first_rank(layout: Layout, work: Callable[[], T]) -> T:
     return results[0]  # type: ignore[return-value]
 
 
-def choose(folder: RunFolder, layout: Layout, resume: bool | int) -> Choice:
+def choose(folder: RunFolder, layout: Layout, resume: bool | int, *, once: bool = False) -> Choice:
     """Changes nothing on disk. Collective."""
-    steps = on_first_rank(layout, folder.steps)
+    if not once or resume is True:
+        return _choose(folder, layout, resume)
+    if not on_first_rank(layout, lambda: applied_choice(folder) == str(resume)):
+        return _choose(folder, layout, resume)._replace(once=str(resume))
+    if layout.rank == 0:
+        notify(f"resume={resume} was applied at an earlier start. To apply it again, leave out resume_once.")
+    return _choose(folder, layout, True)
+
+
+def _choose(folder: RunFolder, layout: Layout, resume: bool | int) -> Choice:
+    found, pairs = on_first_rank(layout, lambda: (folder.steps(), list(folder.hollow_steps().items())))
+    hollow = dict(pairs)
+    steps = sorted({*found, *hollow}, reverse=True)
     if resume is False:
         return Choice(None, {}, steps)
     if resume is not True and resume not in steps:
-        there = ", ".join(map(str, reversed(steps))) or "none"
+        there = ", ".join(map(str, reversed(found))) or "none"
         raise CheckpointError(f"{folder.path} has no checkpoint of step {resume}. It has: {there}.")
     damaged: dict[int, str] = {}
     problems = []
     for step in steps if resume is True else [resume]:
-        problem = next(filter(None, together(layout, partial(_problem, folder, step, layout), CheckpointError)), None)
+        check = partial(_problem, folder, step, layout)
+        problem = hollow.get(step) or next(filter(None, together(layout, check, CheckpointError)), None)
         if problem is None:
             path = folder.step_path(step)
             later = [] if resume is True else [other for other in steps if other > step]
@@ -53,7 +72,13 @@ def choose(folder: RunFolder, layout: Layout, resume: bool | int) -> Choice:
             f"No checkpoint in {folder.path} can be resumed. {' '.join(problems[:10])} "
             "Restore the files, or pass resume=False to set them aside and start over."
         )
-    return Choice(None, {}, [])
+    remains, traces = on_first_rank(layout, lambda: (folder.remains(), folder.traces()))
+    if remains:
+        raise CheckpointError(
+            f"{folder.path} has no checkpoint, but has the remains of a run: {', '.join(remains[:5])}. "
+            "Restore the files, or pass resume=False to start over."
+        )
+    return Choice(None, {}, [], traces=tuple(traces))
 
 
 def _problem(folder: RunFolder, step: int, layout: Layout) -> str | None:
@@ -72,30 +97,40 @@ def _problem(folder: RunFolder, step: int, layout: Layout) -> str | None:
 
 
 def settle(folder: RunFolder, choice: Choice) -> tuple[str | None, str | None]:
-    """Clear the way once the choice has loaded. Returns the run's id, and the one it is rewound from."""
-    manifest = None if choice.reader is None else choice.reader.manifest
-    run_id = None if manifest is None else folder.run_id_of(manifest)
-    rewound_from = None
+    """Clear the way once the choice has loaded. Returns the run's id, and the one that it branches off."""
+    protected = notes.read_protected(folder.path)
     damaged = {step: problem for step, problem in choice.damaged.items() if problem != _ONLY_WEIGHTS}
+    if choice.reader is None:
+        note, origin = notes.new_note(folder.path, applied=applied_choice(folder)), None
+    else:
+        rewinds = bool(choice.passed_over)
+        note, origin = identify(folder, choice.reader.manifest, rewinds=rewinds, lost_newer=bool(damaged))
+        folder.keep_note(note)  # first, or a crash could leave an earlier step to pass for the old run's newest
+    if choice.traces:
+        warn(
+            f"{folder.path} once had checkpoints, as {choice.traces[0]} shows, and has none now, so the run starts "
+            "from step 0. If you did not remove them, stop the run and restore them."
+        )
     if damaged:
         place = folder.set_aside(list(damaged), "damaged")
         for step, problem in damaged.items():
             warn(f"The checkpoint of step {step} is damaged, and is now in {place}. {problem}")
-    if manifest is not None and choice.passed_over:
-        run_id, rewound_from = uuid.uuid4().hex, run_id
-        folder.note_rewind(manifest, run_id)
     if later := sorted({*choice.passed_over, *choice.damaged} - set(damaged)):
         place = folder.set_aside(later, "earlier")
         warn(f"The checkpoints of steps {later} are not resumed, and are now in {place}.")
-    folder.manifests = readable_manifests(folder)
-    return run_id, rewound_from
+    folder.keep_note(replace(note, applied=choice.once or note.applied))  # last, so that a crash repeats the choice
+    folder.protect(protected & set(folder.steps()))
+    folder.manifests = {step: each for step, each in readable_manifests(folder).items() if step not in folder.protected}
+    return note.run_id or None, origin
 
 
 def readable_manifests(folder: RunFolder) -> dict[int, Manifest]:
+    """Newest first. A protected checkpoint comes without its scores, which cannot be compared with later ones."""
     manifests: dict[int, Manifest] = {}
     for step in folder.steps():
         try:
             manifests[step] = read_manifest(folder.step_path(step))
         except Damaged as error:
             warn(f"{folder.step_path(step)} is damaged, and is left out. {error}")
-    return manifests
+    protected = notes.read_protected(folder.path)
+    return {step: replace(each, scores={}) if step in protected else each for step, each in manifests.items()}

@@ -12,28 +12,18 @@ from typing import Any, cast
 import torch.distributed as dist
 
 from camshaft import Engine, Events, Every, Handler, Phase, on
-from camshaft.kit import (
-    Attachment,
-    Run,
-    Score,
-    check_choice,
-    check_integer,
-    check_when,
-    gather_json,
-    notify,
-    plain_numbers,
-    warn,
-)
+from camshaft.kit import Attachment, Run, Score, check_choice, check_when, notify, plain_numbers, warn
 from camshaft.storage.choosing import choose, on_first_rank, settle
 from camshaft.storage.errors import CheckpointError
-from camshaft.storage.folder import LOCK, RunFolder
+from camshaft.storage.folder import RunFolder, run_path
 from camshaft.storage.manifest import Manifest
 from camshaft.storage.retention import Retention
 from camshaft.storage.writer import Writer
 
-from . import restoring
+from . import checking, restoring, telling
 from .contents import Contents
 from .settings import CLAIM
+from .locking import holding
 
 _WAIT_FOR_OTHER_RANKS = timedelta(seconds=60)
 _SAVE = "save a checkpoint"
@@ -44,9 +34,9 @@ class Checkpoint(Handler):
 
     Writing happens in the background. What stays is the union of the `keep_*` rules; the rules
     for models keep weights alone. `resume` may be a step, or False; checkpoints that this passes
-    over are set aside. `extra` is a dict of further objects with a `state_dict`. `leave_out` names
-    what not to restore: "optimizer", an option of it such as "lr", "data", "random", or a
-    handler's or an extra object's name.
+    over are set aside. With `resume_once`, later starts with the same `resume` go on from the newest.
+    `extra` is a dict of further objects with a `state_dict`. `leave_out` names what not to restore:
+    "optimizer", an option of it such as "lr", "data", "random", or a handler's or an extra object's name.
     """
 
     needs = "model"
@@ -72,24 +62,21 @@ class Checkpoint(Handler):
         *,
         leave_out: Iterable[str] = (),
         name: str | None = None,
+        resume_once: bool = False,
     ) -> None:
         super().__init__(name=name)
         check_when(when)
         check_choice("mode", mode, ("min", "max"))
-        if not isinstance(resume, bool):
-            check_integer("resume, unless True or False,", resume, minimum=0)
+        checking.check_resume(resume, resume_once)
         if (keep_best or keep_best_models) and score is None:
             raise ValueError("Keeping the best needs a score, as in Checkpoint(..., score='valid/loss').")
-        stateful = isinstance(extra or {}, Mapping) and all(
-            hasattr(each, "state_dict") and hasattr(each, "load_state_dict") for each in (extra or {}).values()
-        )
-        if not stateful:
-            raise TypeError("extra must be a dict of objects that have state_dict and load_state_dict.")
-        self.directory = Path(directory)
+        checking.check_extra(extra)
+        self.directory = run_path(directory)
         self.when = when
         self.score = score
         self.mode = mode
         self.resume = resume
+        self.resume_once = resume_once
         self.extra = dict(extra or {})
         self.leave_out = [leave_out] if isinstance(leave_out, str) else list(leave_out)
         #: The folder of the latest checkpoint that it wrote, for listeners of CHECKPOINT_SAVED.
@@ -97,16 +84,18 @@ class Checkpoint(Handler):
         self._retention = Retention(keep_last, keep_best, keep_last_models, keep_best_models, keep_every)
         self._score = None if score is None else Score(score, mode)
         self._folder = RunFolder(self.directory.expanduser().absolute())
-        self._has_run = self._due = False
+        self._has_run = self._due = self._idle = False
         self._demanded_in = -1
         self._saved: tuple[Any, ...] | None = None
         self._scores: tuple[int, dict[str, float]] = -1, {}
 
     def settings(self) -> dict[str, Any]:
-        return {**super().settings(), **asdict(self._retention)}
+        return {**super().settings(), **asdict(self._retention), "resume_once": self.resume_once or None}
 
     def save(self) -> Path:
         """Save now, wait for the write, and return the checkpoint's folder. Every rank must call it."""
+        if self._idle and self._run.is_active:
+            raise CheckpointError("A search for the learning rate is not saved. Call save() in the training after it.")
         if not self._has_run:
             raise CheckpointError("There is nothing to save before the engine has started to run.")
         state, event = self._run.state, self._run.engine.last_event_name
@@ -141,20 +130,9 @@ class Checkpoint(Handler):
 
     @contextmanager
     def _holding_the_folder(self) -> Iterator[None]:
-        layout, folder = self._run.state.layout, self._folder
-        with ExitStack() as stack:
-
-            def take() -> None:
-                try:
-                    stack.enter_context(folder.locked())
-                    folder.recover()
-                except OSError as error:
-                    raise CheckpointError(f"{folder.path} cannot be used for checkpoints: {error}") from error
-
-            on_first_rank(layout, take)
-            if not all(gather_json(layout, (folder.path / LOCK).exists())):
-                raise CheckpointError(f"Not every rank sees {folder.path}. Choose a directory that all nodes share.")
-            self._writer = Writer(folder, self._retention, layout)
+        layout = self._run.state.layout
+        with holding(self._folder, self._run), ExitStack() as stack:
+            self._writer = Writer(self._folder, self._retention, layout)
             if layout.world_size > 1:
                 layout.host_group("on demand")
             stack.callback(self._contents.end)
@@ -163,11 +141,17 @@ class Checkpoint(Handler):
     @on(Events.STARTED, phase=Phase.RESTORE)
     def restore(self, engine: Engine) -> None:
         run, state = self._run, self._run.state
-        self._check_schedules()
+        run.resumed_from, self._idle = None, checking.is_rate_search(run)
+        if self._idle:
+            if state.layout.rank == 0:
+                notify(f"FastaiLRFinder is attached, so this run is not resumed from {self.directory} or saved there.")
+            return
+        if self._score is not None:
+            checking.check_schedules(run, self._score, self.when, self.name)
         self._contents.begin()
         state.run_contexts.enter_context(self._holding_the_folder())
         # The user's choice is for the first run; a second on this engine follows on from it.
-        choice = choose(self._folder, state.layout, True if self._has_run else self.resume)
+        choice = choose(self._folder, state.layout, True if self._has_run else self.resume, once=self.resume_once)
         self._saved, self._scores, self._due, self._demanded_in = None, (-1, {}), False, -1
         progress = (
             None if choice.reader is None else restoring.restore(self._contents, choice.reader, self.leave_out)[0]
@@ -178,21 +162,17 @@ class Checkpoint(Handler):
             return
         run.resume(progress, run_id or run.id, rewound_from)
         self._saved, self._scores = self._moment(), (state.step, choice.reader.manifest.scores)
+        best_step = on_first_rank(state.layout, lambda: self._folder.best_step(self._ranked_by()))
+        run.resumed_from = telling.description(self._folder, choice.reader.manifest, self.score, best_step)
         if state.layout.rank == 0:
-            ended = "was stopped early" if state.stopped_early else "has reached its maximum"
-            finished = f"the run in {self.directory} {ended} at step {state.step}, so there is nothing to train."
-            notify(finished if state.finished else f"resuming from {choice.reader.folder}.")
+            telling.tell_of_resume(state, self.directory, choice.reader.folder)
 
-    def _check_schedules(self) -> None:
-        if self._score is None:
-            return
-        self._score.check(self._run, self.name)
-        for when in self._score.schedules(self._run):
-            if not self.when.covers(when):
-                raise ValueError(
-                    f"{self.score} is measured {when} but checkpoints are saved {self.when}, so the best could go "
-                    f"unsaved. Save whenever you validate, as with Checkpoint(..., when={when})."
-                )
+    def _protect_existing(self) -> None:
+        """Keep the checkpoints that exist now for good, and out of the ranking. Collective, after `settle`."""
+        on_first_rank(self._run.state.layout, lambda: self._folder.protect(set(self._folder.steps())))
+
+    def _ranked_by(self) -> list[str] | None:
+        return None if self.score is None else [self.score, self.mode]
 
     @on(Events.STARTED | Events.ITERATION_COMPLETED, phase=Phase.MEASURE)
     def note_scores(self, engine: Engine) -> None:
@@ -223,14 +203,15 @@ class Checkpoint(Handler):
             self._save_if_due(engine)
 
     def _save_if_due(self, engine: Engine) -> None:
-        if self._due and self._saved != self._moment():
+        if self._due and not self._idle and self._saved != self._moment():
             self._take_snapshot()
         self._due = False
 
     # After the report, or a kill could leave a checkpoint whose step was never reported.
     @on(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.EPOCH_STARTED, phase=Phase.FINISH)
     def start_writing(self, engine: Engine) -> None:
-        self._writer.start()
+        if not self._idle:
+            self._writer.start()
 
     @on(Events.EPOCH_STARTED, phase=Phase.SAVE)
     def save_the_baseline(self, engine: Engine) -> None:
@@ -245,13 +226,15 @@ class Checkpoint(Handler):
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.SAVE)
     def finish_the_write_under_way(self, engine: Engine, error: BaseException) -> None:
-        if not self._has_run:
+        if not self._has_run or self._idle:
             return
         try:
             self._collect(wait=True)
         except CheckpointError as failure:
             if failure is not error:
                 warn(str(failure))
+        if isinstance(error, KeyboardInterrupt) and self._run.state.layout.rank == 0:
+            telling.tell_of_interruption(self._run.state, self._folder)
 
     def _moment(self) -> tuple[Any, ...]:
         state = self._run.state
@@ -266,7 +249,7 @@ class Checkpoint(Handler):
             run_id=run.id,
             ranks=self._contents.ranks(),
             scores=self._scores[1] if self._scores[0] == step else {},
-            ranked_by=None if self.score is None else [self.score, self.mode],
+            ranked_by=self._ranked_by(),
             scored_weights="ema" if snapshot.has("ema") else "raw",
             files={},
         )
@@ -275,6 +258,8 @@ class Checkpoint(Handler):
 
     def _collect(self, *, wait: bool) -> bool:
         """Pass on the outcome of a write that has ended. Returns whether it made a checkpoint."""
+        if self._idle and self._run.is_active:
+            return False
         written = self._writer.collect(wait=wait)
         if self._writer.failure is not None:
             if wait:
@@ -287,9 +272,8 @@ class Checkpoint(Handler):
         if written.non_finite is not None:
             warn(f"Step {step} is not saved, since {written.non_finite} is not finite. The earlier checkpoints stay.")
             return False
-        best = None if written.best_step is None else str(self._folder.step_path(written.best_step))
-        score = written.manifest.scores.get(self.score or "")
         self.last_saved = self._folder.step_path(step)
-        self._run.publish("checkpoint", {"path": str(self.last_saved), "score": score, "best": best}, step)
+        values = telling.description(self._folder, written.manifest, self.score, written.best_step)
+        self._run.publish("checkpoint", values, step)
         self._run.fire(Events.CHECKPOINT_SAVED)
         return True

@@ -73,7 +73,7 @@ class EventBus(Handler):
         if run is None or not reopens or self._last_ending is None:
             self._dispatcher.send(message)
             return
-        self._start(run, {**self._last_start, "resumed": True, "rewound_from": None})
+        self._start(run, {**self._last_start, "resumed": True, "rewound_from": None, "resumed_from": None})
         self._dispatcher.send(message)
         self._end(run, self._last_ending)
 
@@ -105,7 +105,7 @@ class EventBus(Handler):
         run = run_of(engine)
         if not run.state.resumed:
             self._losses, self._steps, self._smoothed, self._options = Means(), 0, [0.0, 0.0], {}
-        self._batch_known = run.state.resumed
+        self._batch_known = run.state.resumed and run.rewound_from is None  # a branch needs all params of its own
         run.state.run_contexts.enter_context(self._unreported.following(run))
         self._divergence.start(run)
         # What a schedule or the optimizer itself has changed since the first start is no new choice.

@@ -28,6 +28,7 @@ def introduction(run: Run, options: Mapping[str, Any]) -> dict[str, Any]:
         "run_id": run.id,
         "resumed": state.resumed,
         "rewound_from": run.rewound_from,
+        "resumed_from": run.resumed_from,
         "total_steps": state.total_steps,
         "params": {name: value for name, value in settings.items() if not _SECRET.search(name.split(".")[-1])},
         "tags": {f"version.{name}": number for name, number in versions().items()},

@@ -1,0 +1,27 @@
+"""What Checkpoint tells the user and the sinks."""
+
+from pathlib import Path
+from typing import Any
+
+from camshaft import State
+from camshaft.kit import notify
+from camshaft.storage.folder import RunFolder
+from camshaft.storage.manifest import Manifest
+
+
+def description(folder: RunFolder, manifest: Manifest, score: str | None, best_step: int | None) -> dict[str, Any]:
+    best = None if best_step is None else str(folder.step_path(best_step))
+    return {"path": str(folder.step_path(manifest.step)), "score": manifest.scores.get(score or ""), "best": best}
+
+
+def tell_of_resume(state: State, directory: Path, checkpoint: Path) -> None:
+    ended = "was stopped early" if state.stopped_early else "has reached its maximum"
+    finished = f"the run in {directory} {ended} at step {state.step}, so there is nothing to train."
+    notify(finished if state.finished else f"resuming from {checkpoint}.")
+
+
+def tell_of_interruption(state: State, folder: RunFolder) -> None:
+    last = max([*folder.manifests, *folder.protected], default=None)
+    saved = "No step is saved." if last is None else f"The last one saved is step {last}, in {folder.step_path(last)}."
+    remedy = "" if last == state.step else " With GracefulStop() attached, a single Ctrl-C saves first."
+    notify(f"interrupted at step {state.step}. {saved}{remedy}")
