@@ -5,11 +5,11 @@ import os
 import time
 from collections.abc import Mapping
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, Literal
 
 from camshaft.common.notices import notify
 from camshaft.common.options import check_choice, check_flags, import_extra
+from camshaft.common.paths import local_path
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.credentials import scrub, scrub_settings, without_credentials
 from camshaft.sinks.delivery import destination, process
@@ -71,7 +71,7 @@ class MLflowSink(Sink):
             destination.check_uri(tracking_uri)
         if system_metrics:
             import_extra("psutil", "system")
-        self.spool_dir = Path(spool_dir).expanduser().absolute()
+        self.spool_dir = local_path("spool_dir", spool_dir).expanduser().absolute()
         self._experiment, self._run_name, self._parent_run_id = experiment, run_name, parent_run_id
         self._tracking_uri = tracking_uri
         self._params, self._tags = dict(params or {}), dict(tags or {})
@@ -148,6 +148,9 @@ class _Run:
         self._checkpoints: dict[str, str] = {}
         self._next_chores = start.time + _CHORE_SECONDS
         self._next_sample = start.time + _SAMPLE_SECONDS
+        # A rerun may have nothing left to train or save, and still owes MLflow the model.
+        if resumed_from := start.values.get("resumed_from"):
+            self._add_checkpoint(Message("checkpoint", start.step, resumed_from))
 
     def add(self, message: Message) -> None:
         # Of two values at one step, MLflow shows the one with the later time.
@@ -215,7 +218,7 @@ class _Run:
     def _model(self, trained: bool) -> str | None:
         if self._log_model is None:
             return None
-        if self._log_model not in self._checkpoints and trained:
+        if self._log_model not in self._checkpoints and (trained or self._checkpoints):
             remedy = "Checkpoint(..., score=...)" if self._log_model == "best" else "a Checkpoint"
             notify(f"MLflow gets no model: there is no {self._log_model} checkpoint. Attach {remedy}.")
         return self._checkpoints.get(self._log_model)

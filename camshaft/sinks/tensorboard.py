@@ -3,10 +3,10 @@
 import json
 import os
 import struct
-from pathlib import Path
 from typing import Any
 
 from camshaft.common.options import import_extra
+from camshaft.common.paths import local_path
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.credentials import scrub, scrub_settings
 from camshaft.sinks.values import encodable, file_name, sort_values
@@ -20,7 +20,7 @@ class TensorBoardSink(Sink):
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         import_extra("tensorboard", "tensorboard")
-        self.directory = Path(directory).expanduser().absolute()
+        self.directory = local_path("directory", directory).expanduser().absolute()
         self._writer: Any = None
 
     def receive(self, message: Message) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from camshaft.common.notices import notify
 from camshaft.common.options import import_extra
+from camshaft.common.paths import local_path
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.credentials import scrub, scrub_settings
 from camshaft.sinks.values import encodable, sort_values
@@ -37,6 +38,8 @@ class WandbSink(Sink):
                 f"WandbSink sets {', '.join(taken)} itself. Name the run with run_name= and describe it "
                 "with params=; it resumes when the training does."
             )
+        if options.get("dir") is not None:
+            local_path("dir", options["dir"])
         self._wandb = import_extra("wandb", "wandb")
         self._options = {"project": project, "name": run_name, **options}
         self._params = dict(params or {})

@@ -12,7 +12,7 @@ from mlflow.entities import Metric, Param, RunTag
 
 from camshaft.sinks.delivery.lifeline import Lifeline
 from camshaft.sinks.delivery.reader import Point
-from camshaft.sinks.delivery.store import RUN_TAG, find_or_create_run
+from camshaft.sinks.delivery.store import RUN_TAG, open_run
 from camshaft.sinks.values import encodable, file_name, fingerprint
 
 _ATTEMPT_TAG = "camshaft.attempt_started"
@@ -39,7 +39,7 @@ class RemoteRun:
 
     def __init__(self, client: MlflowClient, header: Mapping[str, Any], lifeline: Lifeline) -> None:
         self._client, self._header, self._lifeline = client, header, lifeline
-        run = find_or_create_run(client, header)
+        run = open_run(client, header, lifeline)
         self._id: str = run.info.run_id
         self._params: dict[str, str] = dict(run.data.params)
         self._tags: dict[str, str] = dict(run.data.tags)
@@ -53,18 +53,36 @@ class RemoteRun:
         self._latest: dict[str, Metric] = {}
         self._recorded: dict[str, set[int]] = {}
         # A run that the user hands us may hold another training's steps, which are no repeats of ours.
-        if not header.get("mlflow_run_id") or header.get("resumed") or self.superseded:
+        continues = header.get("resumed") and not header.get("rewound_from")
+        if not header.get("mlflow_run_id") or continues or self.superseded:
             self._latest = {metric.key: Metric.from_proto(metric) for metric in run.data.to_proto().metrics}
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether nothing has been sent to this run yet."""
+        return not self._begun and _ATTEMPT_TAG not in self._tags
 
     def begin(self) -> None:
         if self._begun or self.superseded:
             return
         self._begun = True
+        self._tell_of_a_setback()
         self._new_tags |= {RUN_TAG: self._header["run_id"], _ATTEMPT_TAG: repr(self._header["time"])}
         if self._sets_status:
             self._client.update_run(self._id, status="RUNNING")
         if self._tags.pop("camshaft.stop_reason", None) is not None:
             self._client.delete_tag(self._id, "camshaft.stop_reason")
+
+    def _tell_of_a_setback(self) -> None:
+        """The folder may be a backup put back in its place, or a copy that could not be told from a move."""
+        header, last = self._header, re.search(r"step_(\d+)$", self._tags.get("camshaft.checkpoint.last", ""))
+        is_new_attempt = self._tags.get(_ATTEMPT_TAG) != repr(header["time"])
+        if last and int(last[1]) > header["step"] and is_new_attempt and self._tags.get(RUN_TAG) == header["run_id"]:
+            self._lifeline.say(
+                f"This run resumes at step {header['step']}, but has saved step {int(last[1])} before. MLflow keeps "
+                "the earlier values of the steps that it has. For a run of its own, copy the checkpoint's folder "
+                "into a new directory and train there."
+            )
 
     def end(self, ending: Mapping[str, Any]) -> None:
         self._set_tag("camshaft.stop_reason", encodable(ending["reason"]), 0)

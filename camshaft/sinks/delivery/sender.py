@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 from camshaft.sinks.credentials import without_credentials
 from camshaft.sinks.delivery.lifeline import Lifeline
 from camshaft.sinks.delivery.outbox import Outbox
-from camshaft.sinks.delivery.reader import SegmentReader
+from camshaft.sinks.delivery.reader import Cursor, SegmentReader
 from camshaft.sinks.delivery.remote import RemoteRun
 from camshaft.sinks.delivery.spool import segments, try_lock
 from camshaft.sinks.delivery.store import connect
@@ -107,6 +107,8 @@ class Sender:
 
     def _send_segment(self, reader: SegmentReader) -> None:
         remote = self._open(reader)
+        if remote.is_blank:  # the run that had the first lines may have been deleted for good
+            reader.cursor = Cursor(reader.cursor.store)
         remote.begin()
         ending = None
         pause_at = time.monotonic() + 30  # for the files, if training outpaces the sending

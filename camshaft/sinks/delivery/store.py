@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Run
+from mlflow.entities import Run, ViewType
 
 from camshaft.sinks.delivery.destination import sqlite_file
 from camshaft.sinks.delivery.lifeline import Lifeline
@@ -45,7 +45,16 @@ def _create_database(database: Path, scratch: Path) -> None:
             draft.unlink(missing_ok=True)
 
 
-def find_or_create_run(client: MlflowClient, header: Mapping[str, Any]) -> Run:
+def open_run(client: MlflowClient, header: Mapping[str, Any], lifeline: Lifeline) -> Run:
+    run = _find_or_create_run(client, header)
+    if run.info.lifecycle_stage == "active":
+        return run
+    client.restore_run(run.info.run_id)  # a new run would lack the params and the points so far
+    lifeline.say(f"The MLflow run {run.info.run_name!r} was deleted, and is restored because there is more to record.")
+    return client.get_run(run.info.run_id)
+
+
+def _find_or_create_run(client: MlflowClient, header: Mapping[str, Any]) -> Run:
     if header.get("mlflow_run_id"):
         return client.get_run(header["mlflow_run_id"])
     # A resumed run stays where it began, whichever experiment is named now.
@@ -67,10 +76,11 @@ def find_or_create_run(client: MlflowClient, header: Mapping[str, Any]) -> Run:
 
 
 def _find(client: MlflowClient, run_id: str, experiment_ids: list[str]) -> Run | None:
-    for start in range(0, len(experiment_ids), 100):
-        query = f"tags.`{RUN_TAG}` = '{run_id}'"
-        for run in client.search_runs(experiment_ids[start : start + 100], query, max_results=1):
-            return client.get_run(run.info.run_id)
+    query = f"tags.`{RUN_TAG}` = '{run_id}'"
+    for view in (ViewType.ACTIVE_ONLY, ViewType.DELETED_ONLY):
+        for start in range(0, len(experiment_ids), 100):
+            for run in client.search_runs(experiment_ids[start : start + 100], query, view, max_results=1):
+                return client.get_run(run.info.run_id)
     return None
 
 
