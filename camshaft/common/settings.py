@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from camshaft.common.credentials import scrub, without_credentials
+
 _SECRET = re.compile("password|passwd|secret|credential|api_?key|(^|_)token$", re.IGNORECASE)
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 
 
 def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,10 +19,6 @@ def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in settings.items()
         if value is not None and not _is_empty(value) and not _SECRET.search(name.split(".")[-1])
     }
-
-
-def without_credentials(text: str) -> str:
-    return _URL_CREDENTIALS.sub("", text)
 
 
 def _is_empty(value: Any) -> bool:
@@ -37,5 +34,5 @@ def _plain(value: Any) -> Any:
         return ", ".join(str(_plain(item)) for item in value)
     is_schedule = type(value).__module__ == "camshaft.kit.every"
     if is_schedule or isinstance(value, str | PurePath | torch.device | torch.dtype):
-        return without_credentials(str(value))
+        return scrub(without_credentials(str(value)))
     return getattr(value, "__name__", type(value).__name__)

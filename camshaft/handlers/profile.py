@@ -3,13 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from camshaft import Engine, Events, Handler, Phase, on
-from camshaft.kit import Listener, check_integer, run_of, same_on_all_ranks, warn
+from camshaft.kit import Listener, check_integer, local_path, run_of, same_on_all_ranks, warn
 
 
 class Profile(Handler):
@@ -35,7 +34,7 @@ class Profile(Handler):
         check_integer("record", record)
         self.skip = skip
         self.record = record
-        self.directory = Path(directory)
+        self.directory = local_path("directory", directory)
         self._windows = 0
         self._recording = ExitStack()
         self._part = ExitStack()

@@ -8,6 +8,7 @@ from camshaft.common.notices import notify, one_warning, printable, warn
 from camshaft.common.numbers import plain_numbers
 from camshaft.common.optimizers import set_rate
 from camshaft.common.options import check_choice, check_flags, check_integer, check_positive, suggest
+from camshaft.common.paths import local_path
 from camshaft.common.settings import plain_settings
 from camshaft.common.versions import versions
 from camshaft.compat.listeners import Listener
@@ -62,6 +63,7 @@ __all__ = [
     "is_distributed",
     "launch",
     "local_part",
+    "local_path",
     "map_leaves",
     "map_tensors",
     "move",

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any, TextIO
 
+from camshaft.common.credentials import scrub
 from camshaft.common.notices import printable
 from camshaft.common.options import check_positive
 from camshaft.sinks.base import Message, Sink
-from camshaft.sinks.credentials import scrub
 from camshaft.sinks.values import is_figure
 
 _ENDINGS = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "stopped"}

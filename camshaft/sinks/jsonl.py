@@ -12,11 +12,11 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from camshaft.common.credentials import scrub, scrub_settings
 from camshaft.common.notices import notify
 from camshaft.common.paths import local_path
 from camshaft.sinks.appender import Appender
 from camshaft.sinks.base import Message, Sink
-from camshaft.sinks.credentials import scrub, scrub_settings
 from camshaft.sinks.values import file_name, is_figure, render
 
 _METRIC_TOPICS = ("training_step", "training_metrics", "validation")

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any, Literal
 
+from camshaft.common.credentials import scrub, scrub_settings, without_credentials
 from camshaft.common.notices import notify
 from camshaft.common.options import check_choice, check_flags, import_extra
 from camshaft.common.paths import local_path
 from camshaft.sinks.base import Message, Sink
-from camshaft.sinks.credentials import scrub, scrub_settings, without_credentials
 from camshaft.sinks.delivery import destination, process
 from camshaft.sinks.delivery.spool import DEFAULT_SPOOL, SpoolWriter
 from camshaft.sinks.provenance import GitQuery, source_tags

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from camshaft.common.credentials import without_credentials
 from camshaft.common.notices import notify
-from camshaft.sinks.credentials import without_credentials
 from camshaft.sinks.delivery import destination
 from camshaft.sinks.delivery.process import SenderProcess
 from camshaft.sinks.delivery.reader import read_header

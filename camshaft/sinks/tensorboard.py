@@ -5,10 +5,10 @@ import os
 import struct
 from typing import Any
 
+from camshaft.common.credentials import scrub, scrub_settings
 from camshaft.common.options import import_extra
 from camshaft.common.paths import local_path
 from camshaft.sinks.base import Message, Sink
-from camshaft.sinks.credentials import scrub, scrub_settings
 from camshaft.sinks.values import encodable, file_name, sort_values
 
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from camshaft.common.credentials import scrub, scrub_settings
 from camshaft.common.notices import notify
 from camshaft.common.options import import_extra
 from camshaft.common.paths import local_path
 from camshaft.sinks.base import Message, Sink
-from camshaft.sinks.credentials import scrub, scrub_settings
 from camshaft.sinks.values import encodable, sort_values
 
 # W&B's own step must grow with each call and across resumes, or it drops the values. Ours is a metric.

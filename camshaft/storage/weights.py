@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from camshaft.common.modes import holds_merged_weights
 from camshaft.common.notices import warn
 from camshaft.common.options import check_choice, check_flags, check_integer
+from camshaft.common.paths import local_path
 from camshaft.storage.choosing import readable_manifests
 from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.folder import RunFolder, sync
@@ -36,7 +37,7 @@ def load_model(
     validation saw. Without `strict`, what fits is loaded, and the rest is warned of and returned.
     """
     check_flags(strict=strict)
-    stored, reader = _stored_weights(Path(path), which, weights)
+    stored, reader = _stored_weights(local_path("path", path), which, weights)
     if reader is not None and holds_merged_weights(model):
         warn(
             "This model changes its weights in eval(), and is in eval mode, so that change is missing from the weights "
@@ -50,6 +51,7 @@ def load_model(
 
 def export(path: Path, target: Path, *, which: str | int = "newest", weights: str = "scored") -> None:
     """Write one file that safetensors, or `from_pretrained`, loads."""
+    local_path("The exported file", target)
     if FILE_NAME.fullmatch(target.name) and (target.parent / NAME).exists():
         raise CheckpointError(f"{target} would be part of a checkpoint. Export to another place.")
     if target.is_dir():

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
 
 MODULES = {
-    **dict.fromkeys(["small_step", "logging_cost"], "small_step"),
+    **dict.fromkeys(["small_step", "logging_cost", "counting_cost"], "small_step"),
     "language_step": "language_step",
     **dict.fromkeys(["two_ranks", "rank_memory"], "ranks"),
     **dict.fromkeys(["save_stall", "save_growth", "loader_resume"], "saving"),
@@ -23,6 +23,7 @@ MODULES = {
     **dict.fromkeys(["long_run", "start_up"], "growth"),
     "memory_estimate": "estimates",
     "kills": "kills",
+    "sharded_kills": "sharded_kills",
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

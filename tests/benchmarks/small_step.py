@@ -8,10 +8,10 @@ import torch
 from ignite.engine import Engine as StockEngine
 from torch import nn
 
-from camshaft import AutoTrainer, Engine, Events, Every, Handler, Phase, TrainStep, on
+from camshaft import AutoTrainer, Engine, Events, Every, Handler, Loss, Phase, TrainStep, on
 from camshaft.handlers import ClipGradients, EventBus
 from camshaft.sinks import MLflowSink
-from tests.benchmarks.timing import Alternating, Row, now
+from tests.benchmarks.timing import Alternating, Row, interleave, now
 from tests.support import assert_same
 
 LOSS = nn.MSELoss()
@@ -150,3 +150,24 @@ def logging_cost(device, steps=5000, rounds=5):
     yield Row(
         "Logging five metrics to MLflow, ms a step", [timed(logging_bus()) - timed() for _ in range(rounds)], "< 0.05"
     )
+
+
+def counting_cost(device):
+    """Reading each mean's count from its graph, against being told it. The two engines share a model."""
+    torch.set_num_threads(1)
+    model, optimizer, batches = setup(device, 100)
+
+    def timed(loss_fn):
+        engine = Engine(TrainStep(model, optimizer, loss_fn)).attach(ClipGradients(1.0))
+
+        def run():
+            started = now(device)
+            engine.run(batches)
+            return now(device) - started
+
+        return run
+
+    sides = {"read": timed(lambda p, y: LOSS(p, y)), "told": timed(lambda p, y: Loss(LOSS(p, y), count=64))}
+    seconds = interleave(sides, 150)
+    ratios = [read / told for read, told in zip(seconds["read"], seconds["told"], strict=True)]
+    yield Row("A count that is read from the graph, against one that is given", ratios, "<= 1.02")

@@ -1,5 +1,7 @@
 import pytest
 
+from camshaft import Engine, TrainStep
+from camshaft.checks import check_resume
 from camshaft.handlers import Accumulate
 from tests.distributed.harness import as_test
 from tests.ecosystem.comparing import assert_equals_the_plain_loop, assert_resumes
@@ -16,3 +18,13 @@ def test_a_split_batch_a_validation_and_a_resume_are_exact(name):
         return [Accumulate(2)]
 
     assert_resumes(MEMBERS[name], handlers, assert_equals_the_plain_loop(MEMBERS[name], handlers))
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_check_resume_passes(name):
+    def build():
+        found = MEMBERS[name]()
+        return Engine(TrainStep(found.model, found.new_optimizer(), **found.step)), found.data()
+
+    report = check_resume(build, steps=2)
+    assert report.ok, report

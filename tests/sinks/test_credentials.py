@@ -1,6 +1,6 @@
 import pytest
 
-from camshaft.sinks.credentials import scrub, scrub_settings, without_credentials
+from camshaft.common.credentials import scrub, scrub_settings, without_credentials
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import math
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -288,3 +289,15 @@ def test_state_that_the_first_step_makes_is_proved_at_once():
     with pytest.raises(CheckpointError, match=r"0\.weight/projector is a object"):
         engine.run(BATCHES)
     assert engine.state.step == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"),
+    [({"samples": 6}, [3, 4, 8]), ({"loss": nn.CrossEntropyLoss(label_smoothing=0.1)}, [3, 4, 8]), ({"lr": 0.2}, [8])],
+)
+def test_another_experiments_checkpoints_are_not_pruned(change, kept):
+    experiment(4, keep_last=2)
+    with warnings.catch_warnings(action="ignore"):
+        for steps in (6, 8):
+            experiment(steps, keep_last=1, **change)
+    assert sorted(int(path.name[5:]) for path in Path("run").glob("step_*")) == kept

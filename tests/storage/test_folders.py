@@ -150,16 +150,16 @@ def test_ctrl_c_names_the_last_step_saved(step, said, capsys):
 
 
 def test_protected_checkpoints_outlast_pruning_and_resumes_and_are_never_the_best():
-    def run(steps, protect=False, **options):
+    def run(steps, repeats=2, **options):
         checkpoint = Checkpoint("run", EVERY_STEP, keep_last=1, keep_best=1, score="valid/loss", **options)
         engine, _ = weight_engine(checkpoint, Validate(DATA[:1], EVERY_STEP))
         script_scores(engine, lambda step: step)
-        if protect:
-            engine.add_event_handler(Events.STARTED, checkpoint._protect_existing)  # noqa: SLF001
-        engine.run(DATA, max_steps=steps)
+        engine.run(DATA * repeats, max_steps=steps)
         return RunFolder(Path("run")).steps()[::-1]
 
-    assert [run(3), run(6, protect=True), run(8)] == [[1, 3], [1, 3, 4, 6], [1, 3, 4, 8]]
+    assert run(3, repeats=1) == [1, 3]
+    with pytest.warns(UserWarning, match=r"data\.length was"):
+        assert [run(6), run(8)] == [[1, 3, 4, 6], [1, 3, 4, 8]]
     assert [step for step, each in readable_manifests(RunFolder(Path("run"))).items() if each.scores] == [8, 4]
     load_model(model := Weight(), "run", which="best")
     assert model.w.item() == -4

@@ -22,8 +22,8 @@ from camshaft.storage.writer import Writer
 
 from . import checking, restoring, telling
 from .contents import Contents
-from .settings import CLAIM
 from .locking import holding
+from .settings import CLAIM
 
 _WAIT_FOR_OTHER_RANKS = timedelta(seconds=60)
 _SAVE = "save a checkpoint"
@@ -36,7 +36,7 @@ class Checkpoint(Handler):
     for models keep weights alone. `resume` may be a step, or False; checkpoints that this passes
     over are set aside. With `resume_once`, later starts with the same `resume` go on from the newest.
     `extra` is a dict of further objects with a `state_dict`. `leave_out` names what not to restore:
-    "optimizer", an option of it such as "lr", "data", "random", or a handler's or an extra object's name.
+    "optimizer", an option of it such as "lr", "data", "random", "end", or a handler's or an extra object's name.
     """
 
     needs = "model"
@@ -153,23 +153,22 @@ class Checkpoint(Handler):
         # The user's choice is for the first run; a second on this engine follows on from it.
         choice = choose(self._folder, state.layout, True if self._has_run else self.resume, once=self.resume_once)
         self._saved, self._scores, self._due, self._demanded_in = None, (-1, {}), False, -1
-        progress = (
-            None if choice.reader is None else restoring.restore(self._contents, choice.reader, self.leave_out)[0]
-        )
+        progress, other_experiment = None, False
+        if choice.reader is not None:
+            progress, other_experiment = restoring.restore(self._contents, choice.reader, self.leave_out)
         run_id, rewound_from = on_first_rank(state.layout, lambda: settle(self._folder, choice))
         self._has_run = True
         if choice.reader is None or progress is None:
             return
+        on_first_rank(
+            state.layout, lambda: self._folder.protect(set(self._folder.steps())) if other_experiment else None
+        )
         run.resume(progress, run_id or run.id, rewound_from)
         self._saved, self._scores = self._moment(), (state.step, choice.reader.manifest.scores)
         best_step = on_first_rank(state.layout, lambda: self._folder.best_step(self._ranked_by()))
         run.resumed_from = telling.description(self._folder, choice.reader.manifest, self.score, best_step)
         if state.layout.rank == 0:
             telling.tell_of_resume(state, self.directory, choice.reader.folder)
-
-    def _protect_existing(self) -> None:
-        """Keep the checkpoints that exist now for good, and out of the ranking. Collective, after `settle`."""
-        on_first_rank(self._run.state.layout, lambda: self._folder.protect(set(self._folder.steps())))
 
     def _ranked_by(self) -> list[str] | None:
         return None if self.score is None else [self.score, self.mode]

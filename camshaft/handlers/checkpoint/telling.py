@@ -17,6 +17,8 @@ def description(folder: RunFolder, manifest: Manifest, score: str | None, best_s
 def tell_of_resume(state: State, directory: Path, checkpoint: Path) -> None:
     ended = "was stopped early" if state.stopped_early else "has reached its maximum"
     finished = f"the run in {directory} {ended} at step {state.step}, so there is nothing to train."
+    if state.stopped_early:
+        finished += " To go on, give EarlyStopping more patience, or pass Checkpoint(..., leave_out=['end'])."
     notify(finished if state.finished else f"resuming from {checkpoint}.")
 
 

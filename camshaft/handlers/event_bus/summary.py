@@ -2,15 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Any, cast
 
-import torch
+from camshaft import Engine, State
+from camshaft.kit import Run, plain_settings, unwrapped, versions
 
-from camshaft import Engine, Every, State
-from camshaft.kit import Run, unwrapped, versions
-
-_SECRET = re.compile("password|passwd|secret|credential|api_?key|(^|_)token$", re.IGNORECASE)
 #: What OneCycleLR and CyclicLR keep in the optimizer's groups.
 _CYCLE_OPTIONS = ("max_lr", "min_lr", "base_momentum", "max_momentum")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
@@ -23,14 +19,13 @@ def plain(value: Any) -> Any:
 
 def introduction(run: Run, options: Mapping[str, Any]) -> dict[str, Any]:
     state, engine = run.state, cast(Engine, run.engine)
-    settings = {**_params(_settings(run)), **options}
     return {
         "run_id": run.id,
         "resumed": state.resumed,
         "rewound_from": run.rewound_from,
         "resumed_from": run.resumed_from,
         "total_steps": state.total_steps,
-        "params": {name: value for name, value in settings.items() if not _SECRET.search(name.split(".")[-1])},
+        "params": plain_settings({**_settings(run), **options}),
         "tags": {f"version.{name}": number for name, number in versions().items()},
         "description": f"```text\n{engine.describe()}\n```",  # MLflow draws tables with no padding
     }
@@ -59,32 +54,13 @@ def optimizer_options(state: State) -> dict[str, Any]:
         for option in (*optimizer.defaults, *_CYCLE_OPTIONS):
             values = [plain(group.get(option)) for group in groups]
             settings[f"{prefix}.{option}"] = values[0] if all(value == values[0] for value in values) else values
-    return _params(settings)
+    return plain_settings(settings)
 
 
 def _chosen_rate(group: dict[str, Any], defaults: dict[str, Any]) -> Any:
     if "max_lr" in group and "max_lr" not in defaults:  # OneCycleLR's initial_lr is a fraction of what was chosen
         return group["max_lr"]
     return group.get("initial_lr", group.get("lr"))
-
-
-def _params(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: _param(value) for name, value in settings.items() if value is not None and not _is_empty(value)}
-
-
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, Mapping | list | tuple) and not value
-
-
-def _param(value: Any) -> Any:
-    """The same text in every process, so never an address."""
-    if isinstance(value, bool | int | float):
-        return value
-    if isinstance(value, list | tuple | Mapping):
-        return ", ".join(str(_param(item)) for item in value)
-    if isinstance(value, str | PurePath | Every | torch.device | torch.dtype):
-        return _URL_CREDENTIALS.sub("", str(value))
-    return getattr(value, "__name__", type(value).__name__)
 
 
 def first_update(state: State, introduced: Mapping[str, Any]) -> dict[str, Any]:

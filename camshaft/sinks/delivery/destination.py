@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from camshaft.common.credentials import without_credentials
 from camshaft.common.notices import notify
-from camshaft.sinks.credentials import without_credentials
 
 _DEFAULT_URI = "sqlite:///mlflow.db"
 

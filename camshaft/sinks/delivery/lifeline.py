@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import unquote, urlsplit
 
-from camshaft.sinks.credentials import scrub
+from camshaft.common.credentials import scrub
 
 _GRACE = 15.0  # seconds that the sender may go on after its run was killed
 

@@ -10,8 +10,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from camshaft.common.credentials import without_credentials
 from camshaft.common.notices import notify
-from camshaft.sinks.credentials import without_credentials
 
 PATIENCE = 10.0  # seconds without progress
 URGENT_PATIENCE = 2.0  # seconds in all

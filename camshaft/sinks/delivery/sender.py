@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from mlflow import MlflowClient
 
-from camshaft.sinks.credentials import without_credentials
+from camshaft.common.credentials import without_credentials
 from camshaft.sinks.delivery.lifeline import Lifeline
 from camshaft.sinks.delivery.outbox import Outbox
 from camshaft.sinks.delivery.reader import Cursor, SegmentReader
