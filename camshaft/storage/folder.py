@@ -13,7 +13,6 @@ from itertools import count
 from pathlib import Path
 
 from camshaft.common.notices import warn
-from camshaft.common.paths import local_path
 from camshaft.storage import notes
 from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.manifest import FILE_NAME, NAME, Manifest, read_manifest
@@ -51,10 +50,6 @@ def write_atomically(path: Path, text: str) -> None:
 
 def _is_ours(path: Path) -> bool:
     return bool(FILE_NAME.fullmatch(path.name)) or path.name in (NAME, _PARTIAL + NAME, _DELETING, notes.HOME)
-
-
-def run_path(directory: str | os.PathLike[str]) -> Path:
-    return local_path("directory", directory)
 
 
 def _move(path: Path, target: Path) -> None:

@@ -16,7 +16,7 @@ from camshaft import Every, Loader
 from camshaft.handlers import EMA, Accumulate, Checkpoint, EventBus, Seed, Shard, Validate, WarmupCosine
 from camshaft.sinks import MLflowSink
 from tests.benchmarks.timing import Row
-from tests.distributed.harness import free_port
+from tests.distributed.harness import ROOT, free_port
 from tests.support import Augmented, token_engine, token_samples, weights
 
 STEPS, KILLS_A_JOB = 120, 20
@@ -83,6 +83,7 @@ def outcome(folder):
 
 def sharded_kills(device, count=200):
     moments, exact, jobs, kills, in_a_save = random.Random(0), 0, 0, 0, 0
+    os.environ["PYTHONPATH"] = str(ROOT)  # for the fork server
     straight = str(Path("straight").absolute())
     os.mkdir(straight)
     attempt(straight, None, moments)

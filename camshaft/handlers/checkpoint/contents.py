@@ -38,7 +38,7 @@ class Contents:
         #: The options that the program gave each optimizer, so that a later change can be told from a schedule.
         self.chosen: list[Options] = []
         self.settings: dict[str, Any] = {}
-        self._proved = False
+        self._proved = True  # until a run begins
         self._last_seen: list[Options] = []
         self._buffers: Buffers = {}
         self._first_switches: dict[str, bool] = {}

@@ -12,10 +12,10 @@ from typing import Any, cast
 import torch.distributed as dist
 
 from camshaft import Engine, Events, Every, Handler, Phase, on
-from camshaft.kit import Attachment, Run, Score, check_choice, check_when, notify, plain_numbers, warn
+from camshaft.kit import Attachment, Run, Score, check_choice, check_when, local_path, notify, plain_numbers, warn
 from camshaft.storage.choosing import choose, on_first_rank, settle
 from camshaft.storage.errors import CheckpointError
-from camshaft.storage.folder import RunFolder, run_path
+from camshaft.storage.folder import RunFolder
 from camshaft.storage.manifest import Manifest
 from camshaft.storage.retention import Retention
 from camshaft.storage.writer import Writer
@@ -71,7 +71,7 @@ class Checkpoint(Handler):
         if (keep_best or keep_best_models) and score is None:
             raise ValueError("Keeping the best needs a score, as in Checkpoint(..., score='valid/loss').")
         checking.check_extra(extra)
-        self.directory = run_path(directory)
+        self.directory = local_path("directory", directory)
         self.when = when
         self.score = score
         self.mode = mode
