@@ -66,7 +66,7 @@ class EMA(Handler):
     @on(Events.STARTED, phase=Phase.SEED)
     def allocate(self, engine: Engine) -> None:
         named, self._versions_at_end = named_parameters(run_of(engine).state.model), []
-        self._parameters = {name: p for name, p in named.items() if p.is_floating_point() or p.is_complex()}
+        self._parameters = {name: p for name, p in named.items() if _is_averaged(name, p)}
         if not self._averages:
             self._averages = {
                 name: p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
@@ -111,3 +111,14 @@ class EMA(Handler):
             self._averages = {name: average.clone() for name, average in state["averages"].items()}
         for name, average in self._averages.items():
             local_part(average).copy_(local_part(state["averages"][name]))
+
+
+def _is_averaged(name: str, parameter: Tensor) -> bool:
+    if type(own := local_part(parameter)) not in (Tensor, torch.nn.Parameter):
+        try:
+            torch._foreach_lerp_([own.detach().clone()], [own.detach()], 0.5)
+        except NotImplementedError as error:
+            if not parameter.requires_grad:  # a frozen weight is its own average
+                return False
+            raise ValueError(f"{name} is a {type(own).__name__}, which cannot be averaged. Leave EMA out.") from error
+    return parameter.is_floating_point() or parameter.is_complex()

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from camshaft.common.optimizers import parameters_of
+from camshaft.storage.optimizers import kind_of
 from camshaft.storage.reading import materialize
 
 
@@ -15,7 +16,7 @@ from camshaft.storage.reading import materialize
 def groups_added_again(optimizer: Optimizer, saved: dict[str, Any], names: Mapping[Tensor, str]) -> Iterator[None]:
     """Add the groups that the saved run had added. Meanwhile a listener that adds one of them again does nothing."""
     by_name, held = {name: parameter for parameter, name in names.items()}, set(parameters_of([optimizer]))
-    same_kind, added = saved["type"] == type(optimizer).__name__, []
+    same_kind, added = saved["type"] == kind_of(optimizer), []
     for group in saved["groups"][len(saved["chosen"]) :]:
         if all(name in by_name and by_name[name] not in held for name in group["params"]):
             options = materialize({key: value for key, value in group.items() if key in optimizer.defaults})

@@ -119,18 +119,18 @@ def settle(folder: RunFolder, choice: Choice) -> tuple[str | None, str | None]:
         place = folder.set_aside(later, "earlier")
         warn(f"The checkpoints of steps {later} are not resumed, and are now in {place}.")
     folder.keep_note(replace(note, applied=choice.once or note.applied))  # last, so that a crash repeats the choice
-    folder.protect(protected & set(folder.steps()))
-    folder.manifests = {step: each for step, each in readable_manifests(folder).items() if step not in folder.protected}
+    folder.manifests = readable_manifests(folder)
+    folder.protect(notes.Protected(*(steps & set(folder.steps()) for steps in protected)))
     return note.run_id or None, origin
 
 
 def readable_manifests(folder: RunFolder) -> dict[int, Manifest]:
-    """Newest first. A protected checkpoint comes without its scores, which cannot be compared with later ones."""
+    """Newest first. Another experiment's checkpoint comes without its scores, which mean something else."""
     manifests: dict[int, Manifest] = {}
     for step in folder.steps():
         try:
             manifests[step] = read_manifest(folder.step_path(step))
         except Damaged as error:
             warn(f"{folder.step_path(step)} is damaged, and is left out. {error}")
-    protected = notes.read_protected(folder.path)
-    return {step: replace(each, scores={}) if step in protected else each for step, each in manifests.items()}
+    unranked = notes.read_protected(folder.path).unranked
+    return {step: replace(each, scores={}) if step in unranked else each for step, each in manifests.items()}

@@ -66,8 +66,7 @@ class RunFolder:
         self.path = path
         #: The checkpoints that retention looks after, so that a save need not read them all again.
         self.manifests: dict[int, Manifest] = {}
-        #: The steps that retention does not look after: they are never pruned, and never the best.
-        self.protected: set[int] = set()
+        self.protected = notes.Protected()
         self.note: notes.RunNote | None = None
 
     def step_path(self, step: int) -> Path:
@@ -177,7 +176,7 @@ class RunFolder:
             os.rename(final, replaced)
         os.rename(partial, final)
         sync(self.path)
-        if manifest.step not in self.protected:
+        if manifest.step not in self.protected.unranked:
             self.manifests[manifest.step] = manifest
         if os.path.lexists(replaced):
             self._settle_replaced(replaced)
@@ -198,7 +197,7 @@ class RunFolder:
 
     def prune(self, retention: Retention, ranked_by: list[str] | None) -> None:
         whole, weights = retention.choose(self.manifests, ranked_by)
-        for step in [step for step in self.manifests if step not in whole]:
+        for step in [step for step in self.manifests if step not in whole and step not in self.protected.steps]:
             path, manifest = self.step_path(step), self.manifests[step]
             if path.is_symlink():  # the files behind it may be another run's
                 continue
@@ -236,12 +235,16 @@ class RunFolder:
             write_atomically(self.path / notes.RUN, note.text())
         self.note = note
 
-    def protect(self, steps: set[int]) -> None:
+    def protect(self, protected: notes.Protected) -> None:
         """Make these the protected steps, for this start and all later ones."""
-        if steps != notes.read_protected(self.path):
-            write_atomically(self.path / notes.PROTECTED, json.dumps({"steps": sorted(steps)}))
-        self.protected = steps
-        self.manifests = {step: manifest for step, manifest in self.manifests.items() if step not in steps}
+        if protected != notes.read_protected(self.path):
+            write_atomically(self.path / notes.PROTECTED, protected.text())
+        self.protected = protected
+        self.manifests = {step: each for step, each in self.manifests.items() if step not in protected.unranked}
+
+    def protect_all(self, *, unranked: bool) -> None:
+        steps = frozenset(self.steps())
+        self.protect(notes.Protected(steps, steps if unranked else self.protected.unranked))
 
     def best_step(self, ranked_by: list[str] | None) -> int | None:
         return next(iter(ranking(self.manifests, ranked_by)), None)

@@ -44,7 +44,7 @@ def _entries(directory: Path) -> list[dict[str, Any]]:
             whole[manifest.step] = manifest
         except CheckpointError as error:
             entries.append({"path": str(path), "damage": str(error)})
-    whole = {step: each for step, each in whole.items() if step not in read_protected(directory)}
+    whole = {step: each for step, each in whole.items() if step not in read_protected(directory).unranked}
     best = ranking(whole, next((each.ranked_by for each in reversed(whole.values()) if each.ranked_by), None))[:1]
     return [entry if entry["damage"] else {**entry, "best": entry["step"] in best} for entry in entries]
 

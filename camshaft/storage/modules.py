@@ -71,7 +71,12 @@ def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, 
             value.copy_into(own[key])
         else:
             values[key] = value.like(own[key], copy=False) if isinstance(value, Stored) else materialize(value)
-    module.load_state_dict(values, strict=False)
+    try:
+        module.load_state_dict(values, strict=False)
+    except RuntimeError as error:
+        raise CheckpointError(
+            f"{source} cannot be loaded into this model. If that is quantized, load first and quantize then. {error}"
+        ) from error
     return report
 
 

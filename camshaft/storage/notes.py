@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.manifest import MAX_BYTES, Manifest
@@ -54,9 +54,19 @@ def read_home(step: Path) -> Path | None:
     return None if fields is None else Path(fields["home"])
 
 
-def read_protected(folder: Path) -> set[int]:
-    fields = _read(folder / PROTECTED, {"steps": []})
-    return set() if fields is None else {step for step in fields["steps"] if type(step) is int}
+class Protected(NamedTuple):
+    """The steps that are never pruned, and those of them whose scores cannot be compared with later ones."""
+
+    steps: frozenset[int] = frozenset()
+    unranked: frozenset[int] = frozenset()
+
+    def text(self) -> str:
+        return json.dumps({"steps": sorted(self.steps), "unranked": sorted(self.unranked)})
+
+
+def read_protected(folder: Path) -> Protected:
+    fields = _read(folder / PROTECTED, {"steps": [], "unranked": []}) or {}
+    return Protected(*(frozenset(step for step in steps if type(step) is int) for steps in fields.values()))
 
 
 def rewound_id(folder: Path, manifest: Manifest) -> str:

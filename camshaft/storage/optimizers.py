@@ -37,7 +37,7 @@ def optimizer_state(optimizer: Optimizer, names: Mapping[Tensor, str], chosen: O
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     state = _own_state(optimizer, parameters)
     return {
-        "type": type(optimizer).__name__,
+        "type": kind_of(optimizer),
         "chosen": chosen,
         "groups": [
             {**group, "params": [names[parameters[i]] for i in group["params"]]} for group in state["param_groups"]
@@ -52,6 +52,10 @@ def optimizer_state(optimizer: Optimizer, names: Mapping[Tensor, str], chosen: O
 def is_split(optimizer: Optimizer) -> bool:
     """Whether each rank holds the state of some parameters only, as in torch's ZeroRedundancyOptimizer."""
     return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
+
+
+def kind_of(optimizer: Any) -> str:
+    return type(optimizer).__name__ + (f"({type(optimizer.optim).__name__})" if is_split(optimizer) else "")
 
 
 def _own_state(optimizer: Any, parameters: list[Tensor]) -> dict[str, Any]:
@@ -71,8 +75,8 @@ def load_optimizer(
     schedule: Literal["none", "goes on", "new"],
 ) -> Options:
     """Returns the choice of options that is in force now."""
-    if saved["type"] != type(optimizer).__name__:
-        raise ValueError(f"it was a {saved['type']}, and is now a {type(optimizer).__name__}")
+    if saved["type"] != kind_of(optimizer):
+        raise ValueError(f"it was a {saved['type']}, and is now a {kind_of(optimizer)}")
     own = [sorted(names[parameter] for parameter in group["params"]) for group in optimizer.param_groups]
     if own[: len(saved["groups"])] != [sorted(group["params"]) for group in saved["groups"]]:
         differing = {name for group in own for name in group} ^ {
@@ -90,7 +94,7 @@ def load_optimizer(
     }
     groups, in_force = materialize(saved["groups"]), materialize(saved["chosen"])
     for index in range(len(groups), len(own)):
-        warn(f"The optimizer has a further group, with {own[index][0]}, whose state starts afresh.")
+        warn(f"The optimizer has a further group, which includes {own[index][0]}. Its state starts afresh.")
         in_force += chosen[index : index + 1] if index == len(in_force) else []
         groups.append(dict(optimizer.param_groups[index]))
     for index, (group, live) in enumerate(zip(groups, optimizer.param_groups, strict=True)):

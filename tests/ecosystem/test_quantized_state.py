@@ -6,7 +6,7 @@ from torch import nn
 from torchao import optim, quantization
 
 from camshaft import CheckpointError, Engine, TrainStep, load_model
-from camshaft.handlers import Checkpoint
+from camshaft.handlers import EMA, Checkpoint
 from camshaft.storage import subclasses
 from tests.support import assert_same, plain_training
 
@@ -25,7 +25,7 @@ def layers(seed=0):
 
 
 def train(model, optimizer, steps):
-    Engine(TrainStep(model, optimizer, nn.MSELoss())).attach(Checkpoint("run")).run(DATA, max_steps=steps)
+    Engine(TrainStep(model, optimizer, nn.MSELoss())).attach(Checkpoint("run"), EMA()).run(DATA, max_steps=steps)
     return model
 
 
@@ -59,7 +59,7 @@ def test_quantized_weights_come_back_as_they_were(config):
 
     train(*build(0), 2)
     resumed, plain, loaded = train(*build(1), 4), plain_training(*build(0), DATA, loss_fn=nn.MSELoss()), build(2)[0]
-    load_model(loaded, "run")
+    load_model(loaded, "run", weights="raw")
     assert torch.equal(resumed(DATA[0][0]), plain(DATA[0][0])) and torch.equal(loaded(DATA[0][0]), plain(DATA[0][0]))
     with pytest.raises(CheckpointError, match=r"shape: 0\.weight"):
         load_model(layers(), "run")

@@ -1,5 +1,6 @@
 """Resuming when the program is not as it was, in the ways that docs/changing.md describes."""
 
+import contextlib
 import json
 import math
 import warnings
@@ -15,11 +16,15 @@ from camshaft import CheckpointError, Engine, Events, Every, Handler, Loader, Tr
 from camshaft.cli import main
 from camshaft.common import models
 from camshaft.handlers import EMA, Accumulate, Checkpoint, ClipGradients, EarlyStopping, Schedule, Validate
+from camshaft.storage.choosing import readable_manifests
+from camshaft.storage.folder import RunFolder
+from camshaft.storage.retention import ranking
 from tests.support import (
     assert_same,
     batched,
     plain_training,
     record,
+    script_scores,
     stop_at,
     token_engine,
     token_loss,
@@ -58,7 +63,7 @@ def test_one_warning_lists_each_difference_once():
     lines = differences(lambda: experiment(6, ClipGradients(0.5), Accumulate(2), lr=0.3, **options))
     assert lines[0].startswith("The optimizer's lr is 0.3 in the program, but the checkpoint's, from 0.1, is used")
     assert "'EMA', which this run lacks" in lines[1]
-    assert lines[2:] == [
+    assert lines[2:-1] == [
         "Accumulate was not attached, and is now attached.",
         "ClipGradients.max_norm was 1.0, and is now 0.5.",
         "EMA was attached, and is now not attached.",
@@ -238,7 +243,7 @@ def test_a_group_that_the_program_adds_between_two_runs_starts_afresh():
 
     run(1, False)
     (line,) = differences(lambda: run(2, True))
-    assert "further group, with 0.bias" in line
+    assert "further group, which includes 0.bias" in line
     assert_same(run(3, True), plain_unfreezing())
 
 
@@ -301,3 +306,65 @@ def test_another_experiments_checkpoints_are_not_pruned(change, kept):
         for steps in (6, 8):
             experiment(steps, keep_last=1, **change)
     assert sorted(int(path.name[5:]) for path in Path("run").glob("step_*")) == kept
+
+
+def scored(steps, batch=2, held_out=8, crashes=False):
+    engine, _ = token_engine(Checkpoint("run", Every(steps=1), keep_last=1, keep_best=1, score="valid/loss"))
+    engine.attach(Validate(Loader(SAMPLES[:held_out], batch), Every(steps=1)))
+    script_scores(engine, lambda step: step)
+    if crashes:
+        engine.add_event_handler(Events.FORWARD_STARTED, lambda: 1 / 0)
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ZeroDivisionError):
+        engine.run(Loader(SAMPLES, batch), max_steps=steps)
+    folder = RunFolder(Path("run"))
+    return folder.steps()[::-1], ranking(readable_manifests(folder), ["valid/loss", "min"])[0]
+
+
+def test_the_best_is_given_up_only_when_a_score_of_another_meaning_is_saved():
+    assert scored(3) == scored(3, held_out=5) == scored(9, held_out=5, crashes=True) == ([1, 3], 1)
+    assert scored(4) == ([1, 4], 1)
+    assert scored(6, batch=4) == ([1, 4, 6], 1)
+    assert scored(9, batch=4, held_out=5) == ([1, 4, 6, 7, 9], 7)
+
+
+class Annealed:
+    _calls = 0
+
+    def __call__(self, logits, targets):
+        self._calls += 1
+        return token_loss(logits, targets) / self._calls
+
+    def state_dict(self):
+        return {"calls": self._calls}
+
+    def load_state_dict(self, state):
+        self._calls = state["calls"]
+
+
+class AnnealedModule(nn.Module):
+    _calls, forward = 0, Annealed.__call__
+    get_extra_state, set_extra_state = Annealed.state_dict, Annealed.load_state_dict
+
+
+@pytest.mark.parametrize("kind", [Annealed, AnnealedModule])
+def test_a_losss_own_state_is_saved(kind):
+    for steps in (2, 4):
+        model = experiment(steps, loss=kind()).model
+    plain = token_model()
+    assert_same(
+        model, plain_training(plain, torch.optim.SGD(plain.parameters(), 0.1), batched(PAIRS, 2), loss_fn=kind())
+    )
+
+
+def cyclic(base, peak):
+    return lambda optimizer: schedulers.CyclicLR(optimizer, base, peak, 3, cycle_momentum=False)
+
+
+def test_a_cycles_peak_follows_a_new_rate_and_is_named_if_it_changes_alone():
+    rates(4, cyclic(0.01, 0.1))
+    (line,) = differences(lambda: rates(4, cyclic(0.01, 0.05)))
+    assert "max_lr/base_lr changed in the program from [10.0] to [5.0]" in line
+    with warnings.catch_warnings(action="ignore"):
+        used = rates(8, cyclic(0.001, 0.01), leave_out=["lr"])
+    expected = plain_rates(8, cyclic(0.001, 0.01), 0.1)[4:]
+    assert [each["lr"] for each in used] == pytest.approx([each["lr"] for each in expected])

@@ -9,12 +9,12 @@ import pytest
 from ignite.handlers import FastaiLRFinder
 
 from camshaft import CheckpointError, Events, Every, load_model
-from camshaft.handlers import Checkpoint, EventBus, Validate
+from camshaft.handlers import Checkpoint, EventBus, Validate, ValidationSet
 from camshaft.sinks import JsonlSink, MLflowSink, TensorBoardSink
 from camshaft.storage.choosing import readable_manifests
 from camshaft.storage.folder import RunFolder
 from tests.sinks.test_jsonl import trained
-from tests.support import Weight, gradients, script_scores, weight_engine
+from tests.support import Weight, gradients, mean_loss, script_scores, weight_engine
 
 DATA = [gradients(1)] * 10
 EVERY_STEP = Every(steps=1)
@@ -150,15 +150,15 @@ def test_ctrl_c_names_the_last_step_saved(step, said, capsys):
 
 
 def test_protected_checkpoints_outlast_pruning_and_resumes_and_are_never_the_best():
-    def run(steps, repeats=2, **options):
+    def run(steps, loss_fn=mean_loss, **options):
         checkpoint = Checkpoint("run", EVERY_STEP, keep_last=1, keep_best=1, score="valid/loss", **options)
-        engine, _ = weight_engine(checkpoint, Validate(DATA[:1], EVERY_STEP))
+        engine, _ = weight_engine(checkpoint, Validate(ValidationSet(DATA[:1], loss_fn), EVERY_STEP))
         script_scores(engine, lambda step: step)
-        engine.run(DATA * repeats, max_steps=steps)
+        engine.run(DATA, max_steps=steps)
         return RunFolder(Path("run")).steps()[::-1]
 
-    assert run(3, repeats=1) == [1, 3]
-    with pytest.warns(UserWarning, match=r"data\.length was"):
+    assert run(3, lambda p, y: p.mean()) == [1, 3]
+    with pytest.warns(UserWarning, match=r"loss_fn was"):
         assert [run(6), run(8)] == [[1, 3, 4, 6], [1, 3, 4, 8]]
     assert [step for step, each in readable_manifests(RunFolder(Path("run"))).items() if each.scores] == [8, 4]
     load_model(model := Weight(), "run", which="best")

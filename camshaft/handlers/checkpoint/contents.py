@@ -54,10 +54,13 @@ class Contents:
         """Everything with a state_dict, apart from the model and its optimizers."""
         holders, loss_fn = self.run.stateful(), self.run.state.loss_fn
         # A loss's buffers that never change are settings, such as class weights, and come from the program.
-        if isinstance(loss_fn, nn.Module) and (
-            with_loss or list(loss_fn.parameters()) or fingerprint(loss_fn.state_dict()) != self._first_loss
-        ):
-            holders[LOSS] = loss_fn
+        if isinstance(loss_fn, nn.Module):
+            own = loss_fn.state_dict(keep_vars=True)
+            only_buffers = all(isinstance(each, Tensor) and not isinstance(each, nn.Parameter) for each in own.values())
+            if with_loss or not only_buffers or fingerprint(own) != self._first_loss:
+                holders[LOSS] = loss_fn
+        elif hasattr(loss_fn, "state_dict") and hasattr(loss_fn, "load_state_dict"):
+            holders |= {} if any(each is loss_fn for each in holders.values()) else {LOSS: loss_fn}
         return holders
 
     def averager(self) -> Any:
@@ -103,7 +106,7 @@ class Contents:
             for chosen, new, old in zip(*groups, strict=False):
                 chosen.update({option: value for option, value in new.items() if value != old.get(option)})
         # A run may change its handlers' attributes, so only the data is looked at again for a second run.
-        earlier = {name: value for name, value in self.settings.items() if not name.startswith("data.")}
+        earlier = {name: value for name, value in self.settings.items() if "data" not in name.split(".")}
         self.settings = {name: earlier.get(name, value) for name, value in program_settings(self.run).items()}
         self._prove()
         self._proved = False

@@ -23,7 +23,7 @@ from camshaft.storage.writer import Writer
 from . import checking, restoring, telling
 from .contents import Contents
 from .locking import holding
-from .settings import CLAIM
+from .settings import CLAIM, Change
 
 _WAIT_FOR_OTHER_RANKS = timedelta(seconds=60)
 _SAVE = "save a checkpoint"
@@ -85,7 +85,7 @@ class Checkpoint(Handler):
         self._score = None if score is None else Score(score, mode)
         self._folder = RunFolder(self.directory.expanduser().absolute())
         self._has_run = self._due = self._idle = False
-        self._demanded_in = -1
+        self._demanded_in, self._change = -1, Change()
         self._saved: tuple[Any, ...] | None = None
         self._scores: tuple[int, dict[str, float]] = -1, {}
 
@@ -153,16 +153,13 @@ class Checkpoint(Handler):
         # The user's choice is for the first run; a second on this engine follows on from it.
         choice = choose(self._folder, state.layout, True if self._has_run else self.resume, once=self.resume_once)
         self._saved, self._scores, self._due, self._demanded_in = None, (-1, {}), False, -1
-        progress, other_experiment = None, False
+        progress, self._change = None, Change()
         if choice.reader is not None:
-            progress, other_experiment = restoring.restore(self._contents, choice.reader, self.leave_out)
+            progress, self._change = restoring.restore(self._contents, choice.reader, self.leave_out)
         run_id, rewound_from = on_first_rank(state.layout, lambda: settle(self._folder, choice))
         self._has_run = True
         if choice.reader is None or progress is None:
             return
-        on_first_rank(
-            state.layout, lambda: self._folder.protect(set(self._folder.steps())) if other_experiment else None
-        )
         run.resume(progress, run_id or run.id, rewound_from)
         self._saved, self._scores = self._moment(), (state.step, choice.reader.manifest.scores)
         best_step = on_first_rank(state.layout, lambda: self._folder.best_step(self._ranked_by()))
@@ -243,6 +240,10 @@ class Checkpoint(Handler):
         self._collect(wait=True)  # its buffers are needed again
         run, step = self._run, self._run.state.step
         snapshot = self._contents.snapshot()
+        # Not at the resume, since a changed program that never saves has replaced nothing.
+        change, self._change = self._change, Change()
+        if any(change):
+            on_first_rank(run.state.layout, lambda: self._folder.protect_all(unranked=change.of_scores))
         manifest = Manifest(
             step=step,
             run_id=run.id,

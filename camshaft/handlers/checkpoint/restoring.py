@@ -11,6 +11,7 @@ from camshaft.kit import (
     check_choice,
     derive_seed,
     fingerprint,
+    gather_json,
     one_warning,
     preserved_randomness,
     random_state,
@@ -25,11 +26,11 @@ from camshaft.storage.optimizers import is_split, load_optimizer
 from camshaft.storage.reading import CheckpointReader, materialize
 
 from .contents import LOSS, Contents
-from .settings import compare, program_settings
+from .settings import Change, compare
 
 
-def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[str]) -> tuple[Progress, bool]:
-    """Load all but the run's progress. Return that, and whether the loss or the data has changed."""
+def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[str]) -> tuple[Progress, Change]:
+    """Load all but the run's progress. Return that, and how the experiment has changed."""
     run, state = contents.run, contents.run.state
     same_ranks = reader.manifest.ranks == contents.ranks()
     shared, local = reader.tree("state"), reader.tree("local", state.layout.rank if same_ranks else 0)
@@ -60,9 +61,11 @@ def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[
         with _fitting("The optimizer", "optimizer", reader):
             _restore_optimizers(contents, _with_plain_names(optimizers), leave_out, afresh)
         _restore_holders(holders, saved, reader, leave_out)
-        other_experiment = False
+        change = Change()
         if "settings" in shared and state.layout.rank == 0:  # the other ranks' data and seeds may be their own
-            contents.settings, other_experiment = compare(shared["settings"], contents.settings, program_settings(run))
+            contents.settings, change = compare(
+                run, shared["settings"], contents.settings, loss_has_state=LOSS in saved
+            )
     state.metrics.update(local["metrics"])
     run.validated.update(shared["validated"])
     end_is_void = "end" in leave_out or (shared.get("ended_by") and not contents.ended_by())
@@ -71,7 +74,7 @@ def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[
         None if "data" in leave_out else materialize(local["data"]),
         None if "random" in leave_out else _own_random(contents, materialize(local["random"]), reader),
     )
-    return progress, other_experiment
+    return progress, Change(*gather_json(state.layout, list(change))[0])
 
 
 def _with_plain_names(tree: Any) -> Any:

@@ -23,7 +23,7 @@ def tell_of_resume(state: State, directory: Path, checkpoint: Path) -> None:
 
 
 def tell_of_interruption(state: State, folder: RunFolder) -> None:
-    last = max([*folder.manifests, *folder.protected], default=None)
+    last = max([*folder.manifests, *folder.protected.steps], default=None)
     saved = "No step is saved." if last is None else f"The last one saved is step {last}, in {folder.step_path(last)}."
     remedy = "" if last == state.step else " With GracefulStop() attached, a single Ctrl-C saves first."
     notify(f"interrupted at step {state.step}. {saved}{remedy}")

@@ -13,6 +13,9 @@ from camshaft.kit import Attachment, Score, check_choice, rate_claims, run_of, s
 
 from .calling import StepCall
 
+#: Where torch's and timm's schedulers keep a rate for each group.
+_SCALED = ("base_lrs", "max_lrs", "base_values")
+
 
 class Schedule(Handler):
     """Step a scheduler after each applied update, or `per="epoch"`.
@@ -63,7 +66,8 @@ class Schedule(Handler):
 
     def settings(self) -> dict[str, Any]:
         peaks = {"max_lr": self.scheduler.max_lrs} if hasattr(self.scheduler, "max_lrs") else {}
-        return {**super().settings(), **peaks, **self._built}
+        first_rule = next(iter(getattr(self.scheduler, "lr_lambdas", ())), None)  # transformers' are partial functions
+        return {**super().settings(), **peaks, **getattr(first_rule, "keywords", {}), **self._built}
 
     def on_attach(self, attachment: Attachment) -> None:
         optimizers = attachment.run.state.optimizers
@@ -146,7 +150,7 @@ class Schedule(Handler):
                 factor = float(group.get("initial_lr", base)) / base
                 set_rate(group, rate * factor)
                 for scheduler in _nested(self.scheduler):
-                    for bases in filter(None, (getattr(scheduler, key, None) for key in ("base_lrs", "base_values"))):
+                    for bases in filter(None, (getattr(scheduler, key, None) for key in _SCALED)):
                         bases[index] = bases[index] * factor
 
 
@@ -159,6 +163,9 @@ def _options_of(scheduler: Any, prefix: str = "") -> dict[str, Any]:
         items = value if isinstance(value, list | tuple) else [value]
         if key != "last_epoch" and all(type(item) in (int, float, str, bool) for item in items):
             options[prefix + key] = list(value) if items is value else value
+    if all(kept.get("base_lrs", ())) and "max_lrs" in kept:  # a CyclicLR's peaks follow a new base rate
+        ratios = zip(kept["max_lrs"], kept.get("base_lrs", ()), strict=False)
+        options[f"{prefix}max_lr/base_lr"] = [float(f"{peak / base:.9g}") for peak, base in ratios]
     for index, inner in enumerate(getattr(scheduler, "_schedulers", ())):
         options |= {f"{prefix}{index}": type(inner).__name__, **_options_of(inner, f"{prefix}{index}.")}
     return options

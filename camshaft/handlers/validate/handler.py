@@ -92,6 +92,14 @@ class Validate(Handler):
             open_ended |= own != ["loss"] or not type(loss_fn).__module__.startswith("torch.")
         self._offer = Scores(sorted(names), self.when, f"{self.prefix}/", complete=not open_ended)
 
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings()
+        for key, each in self._sets.items():
+            prefix = f"{key}." if key else ""
+            settings |= {f"{prefix}loss_fn": each.loss_fn} if each.loss_fn is not None else {}
+            settings |= {f"{prefix}data": each.data} if hasattr(each.data, "dataset") else {}
+        return settings
+
     def offered_scores(self) -> Scores:
         """The metrics that it reports, and when."""
         return self._offer
