@@ -52,8 +52,11 @@ class Recorder(TorchFunctionMode):
             args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
         name, tensors = called.strip("_"), _tensors_among(args)
         recorded_args = self._to_record(name, called, args, tensors)
-        with torch.set_grad_enabled(recorded_args is not None):
-            result = func(*(recorded_args or args), **kwargs)
+        if recorded_args is None:
+            result = func(*args, **kwargs)
+        else:
+            with torch.enable_grad():
+                result = func(*recorded_args, **kwargs)
         self._follow(name, tensors + _tensors_among(kwargs.values()), args[0] if name == "setitem" else result)
         return result
 

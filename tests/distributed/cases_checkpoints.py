@@ -44,7 +44,7 @@ def train_part(folder, handlers, stop):
     size = 12 // (data_ranks(handlers) if dist.is_initialized() else 1)
     engine.add_event_handler(Events.STEP_STARTED(once=stop), lambda: engine.request_stop())
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*another layout")
+        warnings.filterwarnings("ignore", ".*another layout|The program differs")
         engine.run(Loader(SAMPLES, size), max_epochs=2)
     return model
 

@@ -7,7 +7,7 @@ from ignite.engine import Engine as StockEngine
 from ignite.engine import create_supervised_trainer
 from torch import nn
 
-from camshaft import Engine, Loader, TrainStep, adopt
+from camshaft import Engine, Loader, Loss, TrainStep, adopt
 from camshaft.ensemble import (
     CRPS,
     MAE,
@@ -28,7 +28,7 @@ from tests.support import Weight, assert_same, batched
 @case(2, same=(lambda z: z.sum() ** 2 / 2, 16), different=(lambda z: [z[1], 2 * z[0]][rank()], 2.5))
 def the_gathers_backward_sums_over_ranks(row):
     model = Weight(1.0)
-    step = TrainStep(model, torch.optim.SGD(model.parameters()), lambda z, y: row[0](gather_tensor(z)))
+    step = TrainStep(model, torch.optim.SGD(model.parameters()), lambda z, y: Loss(row[0](gather_tensor(z)), 1))
     Engine(step).attach(GradientSync()).run([(torch.tensor([[1.0, 3.0][rank()]]), torch.zeros(1))])
     assert model.w.grad.item() == row[1]
 
