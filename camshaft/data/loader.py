@@ -132,6 +132,10 @@ class Dealer:
         passes.orders.indices, passes.orders.starts = indices, self._starts(start)
         return iter(passes.workers)
 
+    def indices(self) -> Iterator[list[int]]:
+        """The dataset's indices in each of this rank's batches of the pass that was opened last."""
+        return (indices for _, _, indices in self._passes.orders)
+
     def chosen_epoch(self, otherwise: int) -> int:
         return otherwise if self._passes.chosen_epoch is None else self._passes.chosen_epoch
 
