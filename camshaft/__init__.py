@@ -4,11 +4,13 @@ from camshaft.compat.adopt import adopt
 from camshaft.core.engine import Engine
 from camshaft.core.events import Events, Phase
 from camshaft.core.state import State
-from camshaft.core.step import Step, TrainStep
+from camshaft.core.step import Step
 from camshaft.data.loader import Loader
 from camshaft.kit.every import Every
 from camshaft.kit.handler import Handler, on
 from camshaft.losses.loss import Loss
+from camshaft.steps.alternate import Alternate
+from camshaft.steps.train_step import TrainStep
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.weights import load_model
 
@@ -18,6 +20,7 @@ from camshaft.auto.hardware import DeviceConfig, TrainerStrategy
 from camshaft.auto.trainer import AutoTrainer, auto_trainer
 
 __all__ = [
+    "Alternate",
     "AutoTrainer",
     "CheckpointError",
     "DeviceConfig",

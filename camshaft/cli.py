@@ -26,6 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("file", type=Path)
     export.add_argument("--which", default="newest", help="newest (the default), best, or a step")
     export.add_argument("--weights", default="scored", choices=("scored", "raw", "ema"))
+    export.add_argument("--model", help="the name of one model, where the run trained several")
     sync = commands.add_parser("sync", help="send spooled metrics to MLflow")
     sync.add_argument("spool", type=Path, nargs="?", default=Path(".camshaft/spool"))
     sync.add_argument("--tracking-uri", help="instead of the one that the run was given")
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return sync(args.spool, args.tracking_uri)
         if args.command == "export":
             which = int(args.which) if args.which.isdecimal() else args.which
-            export(args.directory, args.file, which=which, weights=args.weights)
+            export(args.directory, args.file, which=which, weights=args.weights, model=args.model)
             print(printable(f"Wrote {args.file}"))
         else:
             print(printable(doctor()))

@@ -15,10 +15,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from camshaft.core.step import TrainStep
 from camshaft.data.batches import map_tensors, tensors_in
 from camshaft.data.calling import as_pair
 from camshaft.losses.reading import as_loss
+from camshaft.steps.train_step import TrainStep
 
 _TRACE_SECONDS = 120
 

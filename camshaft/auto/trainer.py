@@ -24,13 +24,13 @@ from camshaft.common.options import check_choice, check_flags, check_integer, ch
 from camshaft.core.engine import Engine
 from camshaft.core.passes import Forward
 from camshaft.core.state import State
-from camshaft.core.step import TrainStep
 from camshaft.distributed.launch import launch
 from camshaft.handlers.ranks.units import shard_units
 from camshaft.kit import run_of
 from camshaft.kit.every import Every
 from camshaft.kit.handler import Handler
 from camshaft.sinks import ConsoleSink, MLflowSink
+from camshaft.steps.train_step import TrainStep
 
 _MOOT = {
     "fsdp_backward_prefetch": "FSDP2 always prefetches before a unit's backward pass; see Shard(prefetch=...)",

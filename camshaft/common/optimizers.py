@@ -1,5 +1,6 @@
 """Checking optimizers against their model, and reading and setting their rates."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,12 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     """Return each parameter once, though two optimizers may share one."""
     parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
     return list(dict.fromkeys(parameters)) if len(optimizers) > 1 else parameters
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer's `step` requires a function that computes the loss anew, as LBFGS's does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def drop_gradients(optimizers: Sequence[Optimizer]) -> None:
@@ -62,14 +69,14 @@ def set_rate(group: dict[str, Any], rate: float) -> None:
         group["lr"] = rate
 
 
-def learning_rates(optimizers: list[Optimizer]) -> dict[str, Any]:
-    """`train/lr` is the first group's; another group is named only where its rate differs."""
+def learning_rates(optimizers: Sequence[Optimizer], prefix: str) -> dict[str, Any]:
+    """`<prefix>lr` is the first group's; another group is named only where its rate differs."""
     rates = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
     if len(rates) == 1 and type(rates[0]) is float:
-        return {"train/lr": rates[0]}
+        return {prefix + "lr": rates[0]}
     # A scheduler changes a tensor rate in place.
     rates = [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
-    named = {} if rates[0] is None else {"train/lr": rates[0]}
+    named = {} if rates[0] is None else {prefix + "lr": rates[0]}
     if len(rates) > 1 and (isinstance(rates[0], Tensor) or len(set(rates)) > 1):
-        named |= {f"train/lr_{index}": rate for index, rate in enumerate(rates) if index and rate is not None}
+        named |= {f"{prefix}lr_{index}": rate for index, rate in enumerate(rates) if index and rate is not None}
     return named

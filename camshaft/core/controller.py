@@ -23,6 +23,7 @@ from camshaft.core.events import Events, Phase
 from camshaft.core.needs import Claim, Needs, combined
 from camshaft.core.passes import Passes
 from camshaft.core.skips import Skips
+from camshaft.core.turns import Turns
 from camshaft.core.window import WindowKeeper
 from camshaft.distributed.agreement import Agreement
 from camshaft.distributed.collectives import explain_lost_peer
@@ -50,6 +51,7 @@ class Controller:
         self.agreement = Agreement()
         #: Warnings that come only once.
         self.said: set[str] = set()
+        self.turns = Turns(self.state)
         self.keeper = WindowKeeper(self)
         self.skips = Skips(self)
         self.epochs = Epochs(self)
@@ -65,6 +67,7 @@ class Controller:
         state = self.state
         self.step, state.model, state.loss_fn, state.device = step, step.model, step.loss_fn, device_of(step.model)
         state.optimizers = state.window.optimizers = step.optimizers
+        self.turns.cycle = list(step.cycle)
 
     def listen(self) -> None:
         self.listening, self.state.metrics = True, Metrics(self.state.metrics)

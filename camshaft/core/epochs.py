@@ -53,16 +53,17 @@ class Epochs:
         ]
 
     def counters(self) -> dict[str, Any]:
-        return {**{name: getattr(self._state, name) for name in _COUNTERS}, "reference": self._keeper.reference}
+        return {**{name: getattr(self._state, name) for name in _COUNTERS}, **self._controller.turns.counters()}
 
     def load_counters(self, counters: dict[str, Any]) -> None:
         for name in _COUNTERS:
             setattr(self._state, name, counters[name])
-        self._keeper.reference, self._known = counters["reference"], (counters["epoch"], counters["iteration"])
+        self._controller.turns.load_counters(counters)
+        self._known = counters["epoch"], counters["iteration"]
 
     def start_over(self) -> None:
         fresh = State()
-        self.load_counters({**{name: getattr(fresh, name) for name in _COUNTERS}, "reference": None})
+        self.load_counters({name: getattr(fresh, name) for name in _COUNTERS})
         self.earlier_feed = self.position = self.random = None
 
     @property

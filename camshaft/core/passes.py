@@ -21,6 +21,7 @@ from camshaft.losses.watching import Watcher
 
 if TYPE_CHECKING:
     from camshaft.core.controller import Controller
+    from camshaft.core.step import Step
 
 Forward = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -40,12 +41,20 @@ class Scored(NamedTuple):
 class Passes:
     """What a `Step` works through. It fires the events, so that every handler takes part in the step's passes."""
 
-    def __init__(self, controller: Controller, *, training: bool) -> None:
-        self.state, self.training = controller.state, training
+    def __init__(self, controller: Controller, *, training: bool, part: Step | None = None) -> None:
+        self.state, self.training, self._part = controller.state, training, part
+        self._of_parts: dict[str, Passes] = {}
         self._controller, self._keeper = controller, controller.keeper
         from_batch = 1 if training or self.state.layout.world_size > 1 else 2
         self._counter = Counter(controller.said, training=training, from_batch=from_batch)
         self._watcher = Watcher(training=training)
+
+    def of(self, name: str) -> Passes:
+        """Return the passes of a step that is named in `Step.cycle`. They use that step's model and counts."""
+        if name not in self._of_parts:
+            part = dict(self._controller.turns.cycle)[name]
+            self._of_parts[name] = Passes(self._controller, training=self.training, part=part)
+        return self._of_parts[name]
 
     def score(self, batch: Any, forward: Forward, loss_fn: LossFunction | None) -> Scored:
         """Run `forward(model, batch)` and `loss_fn(prediction, target)`. With no `loss_fn`, the objective is 0."""
@@ -53,7 +62,7 @@ class Passes:
         state.batch = batch
         with state.forward_contexts:
             fire(Events.FORWARD_STARTED if training else Events.VALIDATION_FORWARD_STARTED)
-            returned = watcher.forward(forward, state.model, state.batch, loss_fn)
+            returned = watcher.forward(forward, (self._part or state).model, state.batch, loss_fn)
             state.prediction, state.target = as_pair(returned, state.batch, own_loss=loss_fn is own_loss)
             fire(Events.FORWARD_COMPLETED if training else Events.VALIDATION_FORWARD_COMPLETED)
             output = {"y_pred": detach(state.prediction), "y": detach(state.target), "criterion_kwargs": {}}
@@ -68,11 +77,11 @@ class Passes:
         return Scored(objective, count, means, output)
 
     def _read_loss(self, result: Any, batch: Any, forward: Forward, loss_fn: Any) -> tuple[Tensor, Number, Means]:
-        state, step, training, stated = self.state, self._controller.step, self.training, None
+        state, step, training, stated = self.state, self._part or self._controller.step, self.training, None
         if step.counts is not None and loss_fn is step.loss_fn and (training or forward is step.forward):
             stated = self._keeper.stated_counts(batch) if training else Stated(stated_counts(step.counts(batch)))
         alone = state.layout.world_size == 1
-        if training and state.step == 0:
+        if training and state.step < len(self._controller.turns.cycle):
             check_first_result(result)
         self._counter.matters = not state.filler and (not training or not alone or state.window.size > 1)
         loss, means = read_loss(result, self._counter, stated, loss_fn, state.target, state.batch, training=training)
@@ -104,6 +113,8 @@ class Passes:
             state.objective, count, means, state.output = score()  # type: ignore[assignment]
             keeper.window.means.merge(means)
             controller.fire(Events.BACKWARD_STARTED)
+            if keeper.objectives is not None:
+                keeper.objectives.add({"": state.objective.detach()}, count)
             weight = keeper.weigh(count, passes)
             return state.objective if type(weight) is int and weight == 1 else state.objective * weight
 
@@ -129,8 +140,16 @@ class Passes:
         return not self.state.window.skipped
 
     def repeat_window(self, train_batch: Callable[[Passes, Any], None]) -> None:
-        """After `complete_gradients`: drop the gradients, and call `train_batch` on each of the window's batches."""
-        if not self._controller.step.holds_batches:
-            raise RuntimeError("repeat_window needs the window's batches. Set holds_batches = True on the step.")
+        """After `complete_gradients`: drop the gradients, and call `train_batch` on each of the window's batches.
+
+        Called from `apply_update`, it fires GRADIENTS_READY for the new gradients before it returns.
+        """
+        self.window_objective()
         self.complete_gradients()
-        self._keeper.repeat(train_batch)
+        self._keeper.repeat(lambda _, batch: train_batch(self, batch))
+
+    def window_objective(self) -> Number:
+        """Return this rank's mean of what was differentiated when the window was last trained on."""
+        if self._keeper.objectives is None:
+            raise RuntimeError("That needs the window's batches. Set holds_batches = True on the step.")
+        return self._keeper.objectives.on_device().get("", 0.0)

@@ -53,7 +53,7 @@ class Skips:
 
     def fire_gradients_ready(self, phases: range | None = None) -> None:
         controller, window, inbox = self._controller, self._window, self._inbox
-        controller.state.metrics.pop("train/grad_norm", None)
+        controller.state.metrics.pop(window.prefix + "grad_norm", None)
         if not window.count:
             window.skipped = window.skipped or "the window has no targets"
         alone = controller.state.layout.world_size == 1

@@ -1,17 +1,17 @@
 """What is done with a batch, and how the update is made."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from ignite.engine import Engine as IgniteEngine
 from torch import nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from camshaft.common.optimizers import as_optimizers, check_optimizers
 from camshaft.core.controller import controller_of
 from camshaft.core.passes import Forward, Passes, Scored
-from camshaft.data.calling import call_with_labels, unpack_and_call
-from camshaft.losses.loss import LossFunction, check_loss_function, own_loss
+from camshaft.data.calling import unpack_and_call
+from camshaft.losses.loss import LossFunction, check_loss_function
 
 
 class Step:
@@ -21,7 +21,7 @@ class Step:
     """
 
     #: Whether the window's batches are kept until its update, for `Passes.repeat_window`.
-    holds_batches: ClassVar[bool] = False
+    holds_batches = False
     #: As for `TrainStep`.
     counts: Callable[[Any], Any] | None = None
 
@@ -36,6 +36,11 @@ class Step:
         if loss_fn is not None:
             check_loss_function(loss_fn)
         check_optimizers(model, self.optimizers, loss_fn)
+
+    @property
+    def cycle(self) -> Sequence[tuple[str, "Step"]]:
+        """The named steps that get the windows, one window each and round and round. By default that is this one."""
+        return [("", self)]
 
     def __call__(self, engine: IgniteEngine, batch: Any) -> dict[str, Any]:
         controller = controller_of(engine, self)
@@ -59,6 +64,7 @@ class Step:
     ) -> Iterable[tuple[str, Scored]]:
         """Score a validation batch, and yield each result with a label. A label other than "" is also reported alone.
 
+        A result labelled "a/b" counts towards "a" instead of towards the whole.
         `forward` and `loss_fn` are None unless this set of data has its own.
         """
         yield "", passes.score(batch, forward or self.forward, loss_fn or self.loss_fn)
@@ -67,41 +73,3 @@ class Step:
         """Change the weights. It is called after GRADIENTS_READY, and never for a skipped window."""
         for optimizer in self.optimizers:
             optimizer.step()
-
-
-class TrainStep(Step):
-    """The usual step: one forward and one backward pass a batch.
-
-    Args:
-        loss_fn: `loss_fn(prediction, target)` returns a mean, a `Loss`, or a dict of means, which are summed.
-            Without it, the model is called with the batch's items as its arguments, and returns its own loss.
-        forward: `forward(model, batch)` returns the prediction and the target. The default unpacks `(x, y)`.
-        counts: `counts(batch)` returns the number of targets of each mean, by name. A window's batches are
-            then read and counted before its first pass.
-
-    >>> import torch
-    >>> from camshaft import Engine
-    >>> model = nn.Linear(2, 1)
-    >>> step = TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.1), nn.MSELoss())
-    >>> Engine(step).run([(torch.ones(4, 2), torch.ones(4, 1))], max_steps=3).step
-    3
-    """
-
-    loss_fn: LossFunction
-
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer | Sequence[Optimizer],
-        loss_fn: LossFunction | None = None,
-        *,
-        forward: Forward | None = None,
-        counts: Callable[[Any], Any] | None = None,
-    ) -> None:
-        super().__init__(model, optimizer, own_loss if loss_fn is None else loss_fn)
-        self.forward, self.counts = forward or (call_with_labels if loss_fn is None else unpack_and_call), counts
-        if any(isinstance(each, LBFGS) for each in self.optimizers):
-            raise ValueError("LBFGS needs a closure, which TrainStep has not. Write the step, and adopt it.")
-
-    def train_batch(self, passes: Passes, batch: Any) -> None:
-        passes.backward(lambda: passes.score(batch, self.forward, self.loss_fn))

@@ -53,6 +53,8 @@ class Window:
         self.skipped: str | None = None
         #: The targets and the samples in the window, over all ranks; known from GRADIENTS_READY on.
         self.count = self.samples = 0.0
+        #: The name of the step whose window it is, where steps take turns, and what its metrics' names begin with.
+        self.turn, self.prefix = "", "train/"
         #: The optimizers that this update is for.
         self.optimizers: Sequence[Optimizer] = ()
         #: This rank's loss, its terms, and the values that handlers have reported.
@@ -103,16 +105,18 @@ class WindowKeeper:
     def __init__(self, controller: Controller) -> None:
         self._controller, self._state, self.inbox = controller, controller.state, Inbox()
         self.window = controller.state.window = Window(controller.state, self.inbox)
-        self.reference: float | None = None
+        self._turns = controller.turns
         #: This rank's targets in the window and in the current batch, and its samples in the window.
         self.own_count: Number = 0
         self.batch_count: Number = 0
         self.own_samples = 0.0
         #: Whether the means go into `state.metrics`.
         self.fills_metrics = True
+        #: For a step that holds its batches: what was differentiated, when the window was last trained on.
+        self.objectives: Means | None = None
         self._stated: list[Stated] = []
         self._held: list[tuple[Any, bool]] = []
-        self._weighted = self._completed = False
+        self._weighted = self._completed = self._offered = False
         self._skips_in_a_row = 0
         self._passes_left: int | None = None
 
@@ -123,7 +127,10 @@ class WindowKeeper:
         window = self.window
         if not window.is_open:
             window.is_open, window.batches, window.applied, window.skipped = True, 0, False, None
-            window.means, self.inbox.skip, self._held = Means(), None, []
+            window.means, self.inbox.skip, self._held, self._offered = Means(), None, [], False
+            window.turn, step = self._turns.current()
+            window.optimizers, window.prefix = step.optimizers, f"train/{window.turn}/" if window.turn else "train/"
+            self.objectives = Means() if step.holds_batches else None
             self.own_count, self.own_samples, self._weighted, self._completed = 0, 0.0, False, False
         window.batches, self.batch_count = window.batches + 1, 0
         window.closes = last or window.batches >= window.size
@@ -134,10 +141,8 @@ class WindowKeeper:
         if window.batches == 1:
             self.drop_gradients()
             controller.fire(Events.STEP_STARTED)
-        if controller.step.holds_batches:
-            self._held.append(
-                (map_tensors(state.batch, Tensor.clone), state.filler)
-            )  # listeners may change it in place
+        if self.objectives is not None:  # a copy, since listeners may change the batch in place
+            self._held.append((map_tensors(state.batch, Tensor.clone), state.filler))
         self._train(controller.step.train_batch, state.batch)
         if window.closes:
             self.update()
@@ -164,7 +169,8 @@ class WindowKeeper:
 
     def count_first(self, batches: list[tuple[Any, bool]]) -> None:
         """For a step with `counts`: count the window's batches and fillers. Collective."""
-        self._stated = count_window(self._controller.step.counts, batches, self._state.layout)
+        counts = self._turns.current()[1].counts
+        self._stated = [] if counts is None else count_window(counts, batches, self._state.layout)
 
     def stated_counts(self, batch: Any) -> Stated:
         if not self._stated:  # the window is this one batch
@@ -181,15 +187,16 @@ class WindowKeeper:
             return 1
         self._weighted = True
         refuse_per_sample_gradients(window.optimizers)
-        if self.reference is None:
+        references, turn = self._turns.references, window.turn
+        if turn not in references:
             mean = float(count) if alone else add_up(layout, [float(count)])[0] / layout.world_size
-            self.reference = (mean or 1.0) * window.size * passes
-        elif alone and not isinstance(count, Tensor) and count > self.reference:
+            references[turn] = (mean or 1.0) * window.size * passes
+        elif alone and not isinstance(count, Tensor) and count > references[turn]:
             # The guess was far too low, and the objective could overflow in fp16.
             larger = count * window.size * passes
-            window.scale_gradients(self.reference / larger)
-            self.reference = larger
-        return count / self.reference
+            window.scale_gradients(references[turn] / larger)
+            references[turn] = larger
+        return count / references[turn]
 
     def weigh_gradients(self) -> None:
         """For a step function that made its own backward pass, on the mean over this rank's targets alone."""
@@ -203,12 +210,11 @@ class WindowKeeper:
         window = self.window
         if not self._weighted or not window.count:
             return
-        assert self.reference is not None
-        per_rank = window.count / self._state.layout.data_size
-        if per_rank != self.reference and not window.skipped:
-            window.scale_gradients(self.reference / per_rank)
+        reference, per_rank = self._turns.references[window.turn], window.count / self._state.layout.data_size
+        if per_rank != reference and not window.skipped:
+            window.scale_gradients(reference / per_rank)
         # It falls slowly, or a short window would make the next full one's objective large.
-        self.reference = max(per_rank, self.reference / 2)
+        self._turns.references[window.turn] = max(per_rank, reference / 2)
 
     def complete_gradients(self) -> None:
         """Make the gradients those of the mean over all targets, and run no listener of a later phase."""
@@ -219,6 +225,7 @@ class WindowKeeper:
     def offer_gradients(self) -> None:
         """Fire GRADIENTS_READY, or those of its phases that `complete_gradients` has left."""
         self._offer(range(Phase.NORMALIZE.position + 1, len(Phase)) if self._completed else None)
+        self._completed = self._offered = True
 
     def _offer(self, phases: range | None) -> None:
         self._controller.agree(totals=True)
@@ -229,11 +236,14 @@ class WindowKeeper:
         state, window = self._state, self.window
         kept = window.means, self.batch_count, state.batch, state.output
         self.drop_gradients()
-        window.means, self.own_count, self._weighted, self._completed = Means(), 0, False, False
+        window.means, self.objectives, self.own_count = Means(), Means(), 0
+        self._weighted = self._completed = False
         for window.batches, (batch, state.filler) in enumerate(self._held, 1):
             window.closes = window.batches == len(self._held)
             self._train(train_batch, map_tensors(batch, Tensor.clone))
         window.means, self.batch_count, state.batch, state.output = kept
+        if self._offered:  # the optimizer is at work, and needs these gradients treated as the first were
+            self.offer_gradients()
 
     def drop_gradients(self) -> None:
         drop_gradients(self.window.optimizers)
@@ -247,10 +257,13 @@ class WindowKeeper:
                 warn(f"{self._skips_in_a_row} updates in a row were skipped, the last because {window.skipped}.")
             self._controller.fire(Events.STEP_SKIPPED)
             return
+        self._turns.count_update(window.turn)
         state.step, state.epoch_of_step, self._skips_in_a_row = state.step + 1, state.epoch, 0
         self.take_values()
         if state.optimizers:
-            state.metrics.update(learning_rates(state.optimizers))  # before a schedule moves on
+            state.metrics.update(
+                learning_rates(window.optimizers if window.turn else state.optimizers, window.prefix)
+            )  # before a schedule moves on
         self._controller.fire(Events.OPTIMIZER_STEPPED)
 
     def take_values(self) -> None:
@@ -259,7 +272,7 @@ class WindowKeeper:
         if self.inbox.values:
             self.move_values(window.means, self.batch_count)
         for name, mean in window.means.on_device().items() if window.applied and self.fills_metrics else ():
-            metrics["train/" + name] = mean
+            metrics[window.prefix + name] = mean
 
     def move_values(self, means: Means, count: Number) -> None:
         for name, value, own_count in self.inbox.values:

@@ -1,35 +1,46 @@
 """Gradient clipping."""
 
 from camshaft import Engine, Events, Handler, Phase, on
-from camshaft.kit import check_positive, run_of, same_on_all_ranks
+from camshaft.kit import Attachment, check_positive, run_of, same_on_all_ranks
 
 
 class ClipGradients(Handler):
-    """Limit the gradients' global norm, or each element. `train/grad_norm` is the norm before."""
+    """Limit the gradients' global norm, or each element. `train/grad_norm` is the norm before.
+
+    `step` aims the handler at one of an `Alternate`'s steps.
+    """
 
     needs = "model"
-    claims = ("clip the gradients",)
     reported_metrics = ("train/grad_norm",)
 
     def __init__(
-        self, max_norm: float | None = None, *, max_value: float | None = None, name: str | None = None
+        self,
+        max_norm: float | None = None,
+        *,
+        max_value: float | None = None,
+        name: str | None = None,
+        step: str | None = None,
     ) -> None:
-        super().__init__(name=name)
+        super().__init__(name=name or (step and f"ClipGradients({step})"))
         if (max_norm is None) == (max_value is None):
             raise ValueError("ClipGradients needs either max_norm or max_value.")
         option, limit = ("max_norm", max_norm) if max_value is None else ("max_value", max_value)
         check_positive(option, limit, infinite=True)
         self.max_norm = max_norm
         self.max_value = max_value
+        self.step = step
+
+    def on_attach(self, attachment: Attachment) -> None:
+        attachment.aim(self.step, "clip the gradients")
 
     @on(Events.GRADIENTS_READY, phase=Phase.CLIP)
     @same_on_all_ranks
     def clip(self, engine: Engine) -> None:
         state = run_of(engine).state
         window = state.window
-        if window.skipped:
+        if window.skipped or self.step not in (None, window.turn):
             return
-        norm = state.metrics["train/grad_norm"] = window.gradient_norm()
+        norm = state.metrics[window.prefix + "grad_norm"] = window.gradient_norm()
         if self.max_norm is not None:
             # Clamped, since an `if` on the norm would make the host wait for the device.
             window.scale_gradients(norm.add(1e-6).reciprocal_().mul_(self.max_norm).clamp_(max=1.0))

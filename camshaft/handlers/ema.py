@@ -1,6 +1,6 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from camshaft import Engine, Events, Handler, Phase, on
-from camshaft.kit import check_flags, check_positive, local_part, named_parameters, notify, run_of
+from camshaft.kit import Attachment, check_flags, check_positive, local_part, named_parameters, notify, run_of
 
 
 class EMA(Handler):
@@ -16,25 +16,34 @@ class EMA(Handler):
 
     With `warmup`, update n uses the decay min(decay, (1 + n) / (10 + n)), so that the initial
     weights fade quickly. The average is kept in float32 at least. Buffers are the model's own.
+    Under `Alternate`, a step's model is averaged after that step's updates, and `step` picks one step alone.
     """
 
     needs = "model"
-    claims = ("average the weights",)
     shared_state = True
     reported_metrics = ()
 
-    def __init__(self, decay: float = 0.999, *, warmup: bool = True, name: str | None = None) -> None:
-        super().__init__(name=name)
+    def __init__(
+        self, decay: float = 0.999, *, warmup: bool = True, name: str | None = None, step: str | None = None
+    ) -> None:
+        super().__init__(name=name or (step and f"EMA({step})"))
         check_positive("decay", decay, zero=True)
         check_flags(warmup=warmup)
         if decay >= 1:
             raise ValueError(f"decay must be below 1, not {decay!r}.")
         self.decay = decay
         self.warmup = warmup
+        self.step = step
         self.updates = 0
+        #: By the name of the step: its updates, and the names of its model's parameters.
+        self._updates_of: dict[str, int] = {}
+        self._names_of: dict[str, list[str]] = {}
         self._parameters: dict[str, Tensor] = {}
         self._averages: dict[str, Tensor] = {}
         self._versions_at_end: list[int] = []
+
+    def on_attach(self, attachment: Attachment) -> None:
+        self._names_of = {turn: [] for turn in attachment.aim(self.step, "average the weights")}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -49,10 +58,11 @@ class EMA(Handler):
             for (parameter, _), original in zip(pairs, originals, strict=True):
                 parameter.copy_(original)
 
-    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+    def _pairs(self, names: Iterable[str] | None = None) -> list[tuple[Tensor, Tensor]]:
         # Through .data, so that a parameter's version changes only when someone else writes to it.
         return [
-            (local_part(self._parameters[name]).data, local_part(average)) for name, average in self._averages.items()
+            (local_part(self._parameters[name]).data, local_part(self._averages[name]))
+            for name in (self._averages if names is None else names)
         ]
 
     def averaged_weights(self) -> dict[str, Tensor]:
@@ -65,8 +75,12 @@ class EMA(Handler):
 
     @on(Events.STARTED, phase=Phase.SEED)
     def allocate(self, engine: Engine) -> None:
-        named, self._versions_at_end = named_parameters(run_of(engine).state.model), []
-        self._parameters = {name: p for name, p in named.items() if _is_averaged(name, p)}
+        run, self._versions_at_end = run_of(engine), []
+        named = named_parameters(run.state.model)
+        for turn in self._names_of:
+            own = set(run.steps[turn].model.parameters())
+            self._names_of[turn] = [name for name, p in named.items() if p in own and _is_averaged(name, p)]
+        self._parameters = {name: named[name] for names in self._names_of.values() for name in names}
         if not self._averages:
             self._averages = {
                 name: p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
@@ -76,15 +90,20 @@ class EMA(Handler):
     @on(Events.STARTED, phase=Phase.PLAN)
     def begin(self, engine: Engine) -> None:
         if not run_of(engine).state.resumed or not self.updates:
-            self.updates = 0
+            self.updates, self._updates_of = 0, {}
             for parameter, average in self._pairs():
                 average.copy_(parameter)
 
     @on(Events.OPTIMIZER_STEPPED)
     def update(self, engine: Engine) -> None:
-        self.updates += 1
-        decay = min(self.decay, (1 + self.updates) / (10 + self.updates)) if self.warmup else self.decay
-        pairs = self._pairs()
+        turn = run_of(engine).state.window.turn
+        if turn not in self._names_of:
+            return
+        n = self.updates = self.updates + 1
+        if turn:
+            n = self._updates_of[turn] = self._updates_of.get(turn, 0) + 1
+        decay = min(self.decay, (1 + n) / (10 + n)) if self.warmup else self.decay
+        pairs = self._pairs(self._names_of[turn])
         torch._foreach_lerp_([average for _, average in pairs], [p.to(a.dtype) for p, a in pairs], 1 - decay)
 
     @on(Events.RUN_ENDING)
@@ -103,10 +122,10 @@ class EMA(Handler):
         return [parameter._version for parameter in self._parameters.values()]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self.updates, "averages": self._averages}
+        return {"updates": self.updates, "averages": self._averages, "updates_of": dict(self._updates_of)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.updates = state["updates"]
+        self.updates, self._updates_of = state["updates"], dict(state.get("updates_of", {}))
         if not self._averages:
             self._averages = {name: average.clone() for name, average in state["averages"].items()}
         for name, average in self._averages.items():

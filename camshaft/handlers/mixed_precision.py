@@ -1,13 +1,29 @@
 """Autocast, and loss scaling for fp16."""
 
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
 from camshaft import Engine, Events, Handler, Phase, on
-from camshaft.kit import check_choice, check_integer, check_positive, has_bf16, notify, run_of, same_on_all_ranks
+from camshaft.kit import (
+    check_choice,
+    check_integer,
+    check_positive,
+    has_bf16,
+    needs_closure,
+    notify,
+    run_of,
+    same_on_all_ranks,
+)
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class _Scale:
+    scale: float
+    clean_steps: int = 0
 
 
 class MixedPrecision(Handler):
@@ -16,6 +32,7 @@ class MixedPrecision(Handler):
     "auto" is bf16 where the device has it, else fp16, and full precision on a CPU. With fp16 the
     objective is scaled: an overflow skips the step and halves the scale, and `growth_interval`
     clean steps double it. torch's GradScaler is not used, as it hides whether a step was skipped.
+    Each of an `Alternate`'s steps has its own scale.
     """
 
     needs = "step"
@@ -43,10 +60,21 @@ class MixedPrecision(Handler):
         self.init_scale = init_scale
         self.min_scale = min_scale
         self.growth_interval = growth_interval
-        self.scale = float(init_scale)
-        self._clean_steps = 0
+        self._scales = {"": _Scale(float(init_scale))}
         self._statistics: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._dtype: torch.dtype | None = None
+
+    @property
+    def scale(self) -> float:
+        """The fp16 loss scale of an engine with one step."""
+        return self._scales[""].scale
+
+    @scale.setter
+    def scale(self, scale: float) -> None:
+        self._scales[""].scale = scale
+
+    def _scale_of(self, turn: str) -> _Scale:
+        return self._scales.get(turn) or self._scales.setdefault(turn, _Scale(float(self.init_scale)))
 
     @on(Events.STARTED, phase=Phase.COMPILE)
     def choose(self, engine: Engine) -> None:
@@ -59,6 +87,10 @@ class MixedPrecision(Handler):
         trained = (parameter for parameter in state.model.parameters() if parameter.requires_grad)
         if self._dtype == torch.float16 and any(parameter.dtype == torch.float16 for parameter in trained):
             raise ValueError("With fp16 loss scaling the trained weights must be float32. Call model.float().")
+        if self._dtype == torch.float16 and any(map(needs_closure, state.optimizers)):
+            raise ValueError(
+                "An optimizer that needs a closure would be given the scaled loss. Use bf16, or no autocast."
+            )
 
     @on(Events.FORWARD_STARTED | Events.VALIDATION_FORWARD_STARTED, phase=Phase.PLAN)
     def autocast(self, engine: Engine) -> None:
@@ -78,7 +110,8 @@ class MixedPrecision(Handler):
     def scale_objective(self, engine: Engine) -> None:
         state = run_of(engine).state
         if self._dtype == torch.float16 and (objective := state.objective) is not None:
-            state.objective = objective.to(torch.promote_types(objective.dtype, torch.float32)) * self.scale
+            scale = self._scale_of(state.window.turn).scale
+            state.objective = objective.to(torch.promote_types(objective.dtype, torch.float32)) * scale
 
     @on(Events.GRADIENTS_READY, phase=Phase.UNSCALE)
     @same_on_all_ranks
@@ -87,30 +120,34 @@ class MixedPrecision(Handler):
         window = state.window
         if self._dtype != torch.float16 or window.skipped:
             return
-        state.metrics["train/loss_scale"] = self.scale
-        window.scale_gradients(1 / self.scale)
+        own = self._scale_of(window.turn)
+        state.metrics[window.prefix + "loss_scale"] = own.scale
+        window.scale_gradients(1 / own.scale)
         if window.gradient_norm().isfinite():
             return
         window.skip("the fp16 gradients overflowed")
         for buffer, before in self._statistics:  # an overflow in the forward pass would stay in them for good
             buffer.copy_(torch.where(buffer.isfinite(), buffer, before))
-        self.scale, self._clean_steps = self.scale / 2, 0
-        if self.scale < self.min_scale:
+        own.scale, own.clean_steps = own.scale / 2, 0
+        if own.scale < self.min_scale:
             raise FloatingPointError(
-                f"The loss scale fell below min_scale ({self.min_scale}) at step {state.next_step}, so the "
-                "loss itself is not finite. Check the data, lower the rate, or use bf16."
+                f"The loss scale fell below min_scale ({self.min_scale}) at step {state.next_step}, so "
+                f"{window.prefix}loss itself is not finite. Check the data, lower the rate, or use bf16."
             )
 
     # Here and not in `unscale`, which runs twice for a step that repeats its window.
     @on(Events.OPTIMIZER_STEPPED, phase=Phase.UNSCALE)
     def grow(self, engine: Engine) -> None:
         if self._dtype == torch.float16:
-            self._clean_steps += 1
-            if self._clean_steps >= self.growth_interval:
-                self.scale, self._clean_steps = self.scale * 2, 0
+            own = self._scale_of(run_of(engine).state.window.turn)
+            own.clean_steps += 1
+            if own.clean_steps >= self.growth_interval:
+                own.scale, own.clean_steps = own.scale * 2, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.scale, "clean_steps": self._clean_steps}
+        named = {turn: asdict(each) for turn, each in self._scales.items() if turn}
+        return asdict(self._scales[""]) | ({"turns": named} if named else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scale, self._clean_steps = state["scale"], state["clean_steps"]
+        saved = {"": state, **state.get("turns", {})}
+        self._scales = {turn: _Scale(each["scale"], each["clean_steps"]) for turn, each in saved.items()}

@@ -27,6 +27,7 @@ class WarmupCosine(Handler):
 
     The length is the run's unless `total_steps` is given. The default warm-up is a tenth of it,
     from 1 to 5,000 steps. The rate follows from the step alone, so there is nothing to save.
+    Under `Alternate`, each optimizer counts its own updates, and `step` aims the handler at one step alone.
     """
 
     needs = "model"
@@ -39,8 +40,9 @@ class WarmupCosine(Handler):
         min_lr: float = 0,
         *,
         name: str | None = None,
+        step: str | None = None,
     ) -> None:
-        super().__init__(name=name)
+        super().__init__(name=name or (step and f"WarmupCosine({step})"))
         check_integer("warmup_steps", warmup_steps, minimum=0, optional=True)
         check_integer("total_steps", total_steps, optional=True)
         check_positive("min_lr", min_lr, zero=True)
@@ -49,15 +51,21 @@ class WarmupCosine(Handler):
         self.warmup_steps = warmup_steps
         self.total_steps = total_steps
         self.min_lr = min_lr
-        self._warmup = self._total = 0
+        self.step = step
+        #: The length of each optimizer's schedule.
+        self._totals: dict[Optimizer, int] = {}
         self._planned: int | None = None
 
     def on_attach(self, attachment: Attachment) -> None:
-        attachment.claim(*rate_claims(range(len(attachment.run.state.optimizers))))
+        self._totals = {optimizer: 0 for step in attachment.aim(self.step).values() for optimizer in step.optimizers}
+        attachment.claim(*rate_claims(map(attachment.run.state.optimizers.index, self._totals)))
 
     @on(Events.STARTED, phase=Phase.PLAN)
     def plan(self, engine: Engine) -> None:
-        state = run_of(engine).state
+        run = run_of(engine)
+        state = run.state
+        if self.step is None:  # `adopt` may have been called again
+            self._totals = dict.fromkeys(state.optimizers, 0)
         total = self._planned = self.total_steps or state.total_steps
         if total is None and state.epoch_length == 0:
             return  # the loop has the better message for empty data
@@ -66,27 +74,27 @@ class WarmupCosine(Handler):
                 "WarmupCosine cannot know the run's length, since the data has none. "
                 "Pass max_steps to run(), or total_steps to WarmupCosine."
             )
-        for optimizer in () if state.resumed else state.optimizers:  # a rate set by hand for a second stage
+        for optimizer in () if state.resumed else self._totals:  # a rate set by hand for a second stage
             for group, last in zip(optimizer.param_groups, _last_rates.get(optimizer, ()), strict=False):
                 if float(group["lr"]) != last and not isinstance(group["lr"], Tensor):
                     group["initial_lr"] = group["lr"]
-        groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
+        groups = [group for optimizer in self._totals for group in optimizer.param_groups]
         peak = max(float(group.setdefault("initial_lr", float(group["lr"]))) for group in groups)
         if self.min_lr > peak:
             raise ValueError(f"min_lr ({self.min_lr}) is above the optimizer's rate ({peak}). Lower it.")
-        tenth = min(max(total // 10, 1), _LONGEST_WARMUP)
-        self._total, self._warmup = total, tenth if self.warmup_steps is None else self.warmup_steps
+        self._totals = {each: self.total_steps or run.total_updates(each) or 0 for each in self._totals}
 
     @on(Events.STEP_STARTED, phase=Phase.PLAN)
     def set_rates(self, engine: Engine) -> None:
-        state = run_of(engine).state
-        for optimizer in state.optimizers:
+        run = run_of(engine)
+        for optimizer, total in self._totals.items():
+            update = run.updates(optimizer) + 1
             for group in optimizer.param_groups:
-                set_rate(group, self._rate(state.next_step, float(group.setdefault("initial_lr", group["lr"]))))
+                set_rate(group, self._rate(update, total, float(group.setdefault("initial_lr", group["lr"]))))
 
     @on(Events.COMPLETED | Events.EXCEPTION_RAISED, phase=Phase.PLAN)
     def note_rates(self, engine: Engine, error: BaseException | None = None) -> None:
-        for optimizer in run_of(engine).state.optimizers:
+        for optimizer in self._totals:
             _last_rates[optimizer] = [float(group["lr"]) for group in optimizer.param_groups]
 
     @on(Events.GRADIENTS_READY, phase=Phase.PLAN)
@@ -105,13 +113,14 @@ class WarmupCosine(Handler):
         if self.total_steps is None and total not in (None, self._planned):
             warn(
                 f"The data has changed the run's length to {total} steps, but {self.name} was planned for "
-                f"{self._total}, and cannot follow. Pass it the true total_steps."
+                f"{self._planned}, and cannot follow. Pass it the true total_steps."
             )
             self._planned = total
 
-    def _rate(self, step: int, peak: float) -> float:
-        if step <= self._warmup:
-            return peak * step / self._warmup
+    def _rate(self, step: int, total: int, peak: float) -> float:
+        warmup = min(max(total // 10, 1), _LONGEST_WARMUP) if self.warmup_steps is None else self.warmup_steps
+        if step <= warmup:
+            return peak * step / warmup
         floor = min(self.min_lr, peak)
-        progress = min((step - self._warmup) / max(self._total - self._warmup, 1), 1.0)
+        progress = min((step - warmup) / max(total - warmup, 1), 1.0)
         return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2

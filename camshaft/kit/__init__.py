@@ -6,7 +6,7 @@ The built-in handlers reach the engine through these names alone.
 from camshaft.common.models import is_distributed, named_parameters, unwrapped
 from camshaft.common.notices import notify, one_warning, printable, warn
 from camshaft.common.numbers import plain_numbers
-from camshaft.common.optimizers import set_rate
+from camshaft.common.optimizers import needs_closure, set_rate
 from camshaft.common.options import check_choice, check_flags, check_integer, check_positive, suggest
 from camshaft.common.paths import local_path
 from camshaft.common.settings import plain_settings
@@ -68,6 +68,7 @@ __all__ = [
     "map_tensors",
     "move",
     "named_parameters",
+    "needs_closure",
     "notify",
     "one_warning",
     "plain_numbers",

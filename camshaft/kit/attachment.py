@@ -8,6 +8,7 @@ import torch
 from camshaft.common.options import check_choice
 from camshaft.core.events import Phase
 from camshaft.core.needs import Needs, PassWrapper
+from camshaft.core.step import Step
 from camshaft.kit.run import Run
 
 
@@ -25,6 +26,19 @@ class Attachment:
             if (other := self.run.claimant(claim)) is not None:
                 raise ValueError(f"{self._name} and {other.name} conflict: both would {claim}. Attach only one.")
         self._needs.claims += claims
+
+    def aim(self, step: str | None, *claims: str) -> dict[str, Step]:
+        """For a handler's `step=` option: return that one of `Run.steps`, or all for None, and make claims on each."""
+        steps = self.run.steps
+        if step is not None:
+            if "" in steps:
+                raise ValueError(
+                    f"{self._name} is aimed at one of an Alternate's steps, but there is none. Omit step=."
+                )
+            check_choice("step", step, steps)
+            steps = {step: steps[step]}
+        self.claim(*(f"{claim} of {name!r}" if name else claim for name in steps for claim in claims))
+        return steps
 
     def need_data(
         self, *, position: bool = False, read_ahead: bool = False, samples: bool = False, uneven: str | None = None
@@ -79,4 +93,5 @@ class Attachment:
 
 def rate_claims(optimizers: Iterable[int], occasions: Iterable[str] = ("step", "epoch", "validation")) -> list[str]:
     """Return the claims of a handler that sets the learning rates of these optimizers, given by their indices."""
-    return [f"set the rate of optimizer {index} after each {when}" for when in occasions for index in optimizers]
+    indices = list(optimizers)
+    return [f"set the rate of optimizer {index} after each {when}" for when in occasions for index in indices]

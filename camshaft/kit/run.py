@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ignite.engine import Engine as IgniteEngine
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from camshaft.common.metric_writes import Metrics
 from camshaft.compat.adopt import prepare
@@ -66,6 +67,22 @@ class Run:
     def step(self) -> Step | None:
         """The engine's process function, or None if that is not a `Step`."""
         return None if isinstance(self._controller.step, AdoptedStep) else self._controller.step
+
+    @property
+    def steps(self) -> dict[str, Step]:
+        """The steps that take turns, by name. An engine with one step has it under the name ""."""
+        return dict(self._controller.turns.cycle)
+
+    def updates(self, optimizer: Optimizer) -> int:
+        """Return how many updates an optimizer has made. Unless steps take turns, that is `state.step`."""
+        made = self._controller.turns.updates()
+        return sum(made.get(name, 0) for name, step in self.steps.items() if optimizer in step.optimizers)
+
+    def total_updates(self, optimizer: Optimizer) -> int | None:
+        """Return an optimizer's share of `state.total_steps`."""
+        total, share = self.state.total_steps, self._controller.turns.share
+        owners = [name for name, step in self.steps.items() if optimizer in step.optimizers]
+        return None if total is None else sum(share(name, total) for name in owners)
 
     @property
     def modules(self) -> list[nn.Module]:

@@ -1,7 +1,7 @@
 """A module's weights, to and from a checkpoint."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -60,7 +60,7 @@ def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, 
     missing = [k for k in keys if k not in stored and not (k in sized and identity(sized[k]) in present)]
     report = LoadReport(missing, [key for key in stored if key not in keys], mismatched)
     if strict and any(report):
-        raise CheckpointError(f"The model does not match {source} ({report}). Build the model as it was when saved.")
+        raise CheckpointError(f"The model does not match {source} ({report}). {_remedy(keys, stored)}")
     values: Any = OrderedDict()
     values._metadata = getattr(own, "_metadata", None)  # or BatchNorm takes the state for an old version's
     for plain, value in stored.items():
@@ -78,6 +78,15 @@ def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, 
             f"{source} cannot be loaded into this model. If that is quantized, load first and quantize then. {error}"
         ) from error
     return report
+
+
+def _remedy(keys: Collection[str], stored: Collection[str]) -> str:
+    names = dict.fromkeys(key.partition(".")[0] for key in stored)
+    fitting = [name for name in names if all(f"{name}.{key}" in stored for key in keys)]
+    if not fitting:
+        return "Build the model as it was when saved."
+    calls = " or ".join(f"load_model({{{name!r}: model}}, ...)" for name in fitting)
+    return f"It seems to hold several models. To load one of them, call {calls}."
 
 
 def _resizes_itself(module: nn.Module, key: str, tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Getting a model's weights out of a run."""
 
 import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from camshaft.common.models import unwrapped
 from camshaft.common.modes import holds_merged_weights
 from camshaft.common.notices import warn
-from camshaft.common.options import check_choice, check_flags, check_integer
+from camshaft.common.options import check_choice, check_flags, check_integer, suggest
 from camshaft.common.paths import local_path
 from camshaft.storage.choosing import readable_manifests
 from camshaft.storage.errors import CheckpointError, Damaged
@@ -24,7 +26,7 @@ from camshaft.storage.writer import write_tensors
 
 
 def load_model(
-    model: nn.Module,
+    model: nn.Module | Mapping[str, nn.Module],
     path: str | os.PathLike[str],
     *,
     which: str | int = "newest",
@@ -35,9 +37,14 @@ def load_model(
 
     `which` is "newest", "best" or a step. `weights` is "raw", "ema", or "scored": those that
     validation saw. Without `strict`, what fits is loaded, and the rest is warned of and returned.
+    For a run that trained several models, `model` is a dict by name of those that are wanted.
     """
     check_flags(strict=strict)
     stored, reader = _stored_weights(local_path("path", path), which, weights)
+    if isinstance(model, Mapping):
+        stored, model = _of_models(stored, list(model), path), _joined(model)
+    elif not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, or a dict of them by name, not a {type(model).__name__}.")
     if reader is not None and holds_merged_weights(model):
         warn(
             "This model changes its weights in eval(), and is in eval mode, so that change is missing from the weights "
@@ -49,8 +56,27 @@ def load_model(
     return report
 
 
-def export(path: Path, target: Path, *, which: str | int = "newest", weights: str = "scored") -> None:
-    """Write one file that safetensors, or `from_pretrained`, loads."""
+def _joined(models: Mapping[str, nn.Module]) -> nn.Module:
+    if not models or not all(isinstance(each, nn.Module) for each in models.values()):
+        raise TypeError("A dict of models needs a torch.nn.Module under each name, as in {'generator': generator}.")
+    return nn.ModuleDict({name: unwrapped(each) for name, each in models.items()})
+
+
+def _of_models(stored: dict[str, Any], names: Collection[str], path: object) -> dict[str, Any]:
+    """The weights of the named models, under the keys that they have in a ModuleDict."""
+    present = dict.fromkeys(key.partition(".")[0] for key in stored if "." in key)
+    for name in (name for name in names if name not in present):
+        raise CheckpointError(
+            f"{path} has no model called {name!r}. Its keys begin with: {', '.join(present) or 'no name'}. "
+            f"If it holds a single model, give no name.{suggest(name, present)}"
+        )
+    return {key: value for key, value in stored.items() if key.partition(".")[0] in names}
+
+
+def export(
+    path: Path, target: Path, *, which: str | int = "newest", weights: str = "scored", model: str | None = None
+) -> None:
+    """Write one file that safetensors, or `from_pretrained`, loads. `model` picks one of several by its name."""
     local_path("The exported file", target)
     if FILE_NAME.fullmatch(target.name) and (target.parent / NAME).exists():
         raise CheckpointError(f"{target} would be part of a checkpoint. Export to another place.")
@@ -58,6 +84,9 @@ def export(path: Path, target: Path, *, which: str | int = "newest", weights: st
         raise CheckpointError(f"{target} is a folder. Name the file, such as {target / 'model.safetensors'}.")
     stored, reader = _stored_weights(path, which, weights)
     raw = stored if reader is None else reader.tree("model")
+    if model is not None:
+        parts = [_of_models(each, [model], path) for each in (stored, raw)]
+        stored, raw = ({key.partition(".")[2]: value for key, value in each.items()} for each in parts)
     tensors: dict[str, Tensor] = {}
     seen: set[int] = set()
     for key, value in stored.items():

@@ -87,7 +87,7 @@ def engine_rates(make, options, stops=(), when=Every(epochs=1)):
     return rates
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:.* is built for")
 @pytest.mark.parametrize("stops", [(), range(1, 16)], ids=["straight", "resumed at every step"])
 @pytest.mark.parametrize("name", CASES)
 def test_the_rates_of_a_plain_loop(name, stops):
@@ -131,3 +131,49 @@ def test_adafactor_with_no_rate_of_its_own_resumes():
         engine.run(DATA, max_epochs=2)
     plain = Weight(1.0)
     assert_same(model, plain_training(plain, transformers.Adafactor(plain.parameters()), DATA * 2, loss_fn=mean_loss))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("build", "options", "length"),
+    [
+        (named(transformers, "cosine"), {}, 16),
+        (named(transformers, "linear"), {}, 16),
+        (named(diffusers, "polynomial"), {}, 16),
+        (cosine(t_in_epochs=False), {}, 12),
+        (cosine(t_in_epochs=False, warmup_prefix=True), {}, 14),
+        (cosine(), BY_EPOCH, 12),
+    ],
+)
+def test_a_length_that_is_not_the_runs_draws_a_warning(build, options, length):
+    def run(epochs):
+        model = Weight()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        Engine(TrainStep(model, optimizer, mean_loss)).attach(Schedule(build(optimizer), **options)).run(
+            DATA[:1], epochs
+        )
+
+    run(length)
+    with pytest.warns(UserWarning, match=f"built for {length} .* 30 times"):
+        run(30)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda optimizer, total: transformers.get_cosine_schedule_with_warmup(optimizer, 2, total),
+        lambda optimizer, total: timm.scheduler.CosineLRScheduler(optimizer, total, warmup_t=2, t_in_epochs=False),
+    ],
+)
+def test_a_built_scheduler_is_resumed_and_stretched(build):
+    def rates(folder, epochs, stop=None):
+        model = Weight()
+        engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=1.0), mean_loss))
+        seen = record(engine, Events.OPTIMIZER_STEPPED, lambda state: state.metrics["train/lr"])
+        if stop:
+            stop_at(engine, stop)
+        engine.attach(Schedule(build), Checkpoint(folder)).run(DATA, epochs)
+        return seen
+
+    assert rates("run", 4, stop=3) + rates("run", 4) == rates("short", 4)
+    assert rates("run", 8) == rates("long", 8)[8:]

@@ -1,5 +1,6 @@
 import math
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -7,8 +8,19 @@ import torch
 from torch.optim import lr_scheduler
 
 from camshaft import Events, Every
-from camshaft.handlers import Accumulate, EventBus, Schedule, Seed, Validate, WarmupCosine
-from tests.support import Recorder, Stream, gradients, record, script_scores, weight_engine
+from camshaft.handlers import Accumulate, Checkpoint, EventBus, Schedule, Seed, Validate, WarmupCosine
+from tests.support import (
+    Recorder,
+    Stream,
+    batched,
+    gradients,
+    record,
+    script_scores,
+    stop_at,
+    token_engine,
+    token_samples,
+    weight_engine,
+)
 
 
 def used_rates(engine, model, data, **limits):
@@ -134,3 +146,120 @@ def test_a_schedulers_step_gets_what_its_signature_names(step, options, calls):
 def test_a_step_that_cannot_be_called_rightly_is_refused(step, options, remedy):
     with pytest.raises(ValueError, match=remedy):
         Schedule(scheduler_with(step, None), **options)
+
+
+BUILDERS = {
+    "one cycle": lambda optimizer, total_steps: lr_scheduler.OneCycleLR(
+        optimizer, optimizer.param_groups[0]["lr"], total_steps
+    ),
+    "cosine": lambda optimizer, total_steps: lr_scheduler.CosineAnnealingLR(optimizer, total_steps),
+    "warm-up first": lambda optimizer, total_steps: lr_scheduler.SequentialLR(
+        optimizer,
+        [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=2), lr_scheduler.PolynomialLR(optimizer, total_steps - 2)],
+        [2],
+    ),
+}
+
+
+def planned_options(build, length, lr=0.1):
+    optimizer, seen = torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))], lr=lr), []
+    scheduler = build(optimizer, length)
+    for _ in range(length):
+        seen.append(options_in_use([optimizer]))
+        optimizer.step()
+        scheduler.step()
+    return seen
+
+
+def options_in_use(optimizers):
+    return optimizers[0].param_groups[0]["lr"], optimizers[0].param_groups[0]["betas"][0]
+
+
+def built_engine(build, *handlers, lr=0.1, **options):
+    engine, _ = token_engine(Schedule(build, **options), Accumulate(2), *handlers, optimizer=torch.optim.AdamW, lr=lr)
+    return engine, record(engine, Events.GRADIENTS_READY, lambda state: options_in_use(state.optimizers))
+
+
+FIVE = batched(token_samples(5), 1)  # three updates an epoch
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("build", BUILDERS.values(), ids=list(BUILDERS))
+class TestBuildingFromTheLength:
+    def test_it_gets_the_true_length_in_each_run(self, build):
+        engine, seen = built_engine(build)
+        engine.run(FIVE, max_epochs=4)
+        engine.run(FIVE, max_epochs=3)
+        assert seen == planned_options(build, 12) + planned_options(build, 9)
+
+    def test_in_epochs(self, build):
+        engine, seen = built_engine(build, per="epoch")
+        engine.run(FIVE, max_steps=17)
+        assert seen[::3] == planned_options(build, 6)
+
+    @pytest.mark.parametrize("from_memory", [False, True])
+    def test_a_resume_goes_on(self, build, from_memory):
+        engine, seen = built_engine(build, *[Checkpoint("run")] * (not from_memory))
+        stop_at(engine, 5)
+        engine.run(FIVE, max_epochs=4)
+        engine, later = (engine, []) if from_memory else built_engine(build, Checkpoint("run"))
+        engine.run(FIVE, max_epochs=4)
+        assert seen + later == planned_options(build, 12)
+
+    @pytest.mark.parametrize("per", ["step", "epoch"])
+    def test_a_longer_run_stretches_it(self, build, per, capsys):
+        built_engine(build, Checkpoint("run"), per=per)[0].run(FIVE, max_epochs=4)
+        engine, seen = built_engine(build, Checkpoint("run"), per=per)
+        engine.run(FIVE, max_epochs=7)
+        assert (seen, seen[::3])[per == "epoch"] == (planned_options(build, 21)[12:], planned_options(build, 7)[4:])[
+            per == "epoch"
+        ]
+        assert "joins it at step 12" in capsys.readouterr().err
+
+    @pytest.mark.parametrize("left_out", [[], ["lr"]])
+    def test_another_rate_counts_only_if_the_saved_one_is_left_out(self, build, left_out):
+        engine, _ = built_engine(build, Checkpoint("run"))
+        stop_at(engine, 5)
+        engine.run(FIVE, max_epochs=4)
+        engine, seen = built_engine(build, Checkpoint("run", leave_out=left_out), lr=0.3)
+        with nullcontext() if left_out else pytest.warns(UserWarning, match=r"leave_out=\['lr'\]"):
+            engine.run(FIVE, max_epochs=4)
+        assert seen == planned_options(build, 12, lr=0.3 if left_out else 0.1)[5:]
+
+    def test_a_ready_made_scheduler_of_another_length_draws_a_warning(self, build):
+        def run(length, **options):
+            engine, _ = token_engine(optimizer=torch.optim.AdamW)
+            engine.attach(Schedule(build(engine.state.optimizers[0], length), **options)).run(FIVE, max_epochs=4)
+
+        with pytest.warns(UserWarning, match=r"built for 30 updates, but the run will step it 20 times. To build"):
+            run(30)
+        with pytest.warns(UserWarning, match="built for 20 epochs"):
+            run(20, per="epoch")
+        run(20)
+        run(4, per="epoch")
+
+
+def test_a_built_plateau_keeps_its_patience_across_a_resume():
+    def train(folder, stop=None):
+        engine, seen = built_engine(
+            lambda optimizer, _: lr_scheduler.ReduceLROnPlateau(optimizer, patience=2),
+            *(Validate(FIVE, Every(steps=1)), Checkpoint(folder)),
+            metric="valid/loss",
+        )
+        script_scores(engine, lambda step: 1.0)
+        if stop:
+            stop_at(engine, stop)
+        engine.run(FIVE, max_steps=9)
+        return [rate for rate, _ in seen]
+
+    assert train("run", 5) + train("run") == pytest.approx([0.1] * 4 + [0.01] * 3 + [0.001] * 2)
+
+
+def test_building_is_refused_without_a_length_or_a_scheduler():
+    with pytest.raises(ValueError, match="max_steps"):
+        built_engine(BUILDERS["cosine"])[0].run(Stream(FIVE))
+    assert built_engine(BUILDERS["cosine"])[0].run(Stream(FIVE), max_steps=2).step == 2
+    with pytest.raises(TypeError, match="must return a scheduler"):
+        built_engine(lambda optimizer, total_steps: 0.1)[0].run(FIVE)
+    with pytest.raises(TypeError, match=r"function \(optimizer, total_steps\)"):
+        Schedule(lambda optimizer: None)

@@ -33,7 +33,8 @@ from tests.support import (
     weights,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# Runs here end before their schedules do.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.* is built for")
 
 SAMPLES = token_samples(8)
 BATCHES = batched(SAMPLES, 2)

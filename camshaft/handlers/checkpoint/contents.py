@@ -63,12 +63,15 @@ class Contents:
             holders |= {} if any(each is loss_fn for each in holders.values()) else {LOSS: loss_fn}
         return holders
 
-    def averager(self) -> Any:
-        """The handler whose weights validation sees in place of the model's, or None."""
-        found = self.run.handlers_with("offered_weights")
-        if len(found) > 1:
-            raise ValueError(f"{found[0].name} and {found[1].name} both offer averaged weights. Attach only one.")
-        return found[0] if found else None
+    def averages(self) -> dict[str, Tensor]:
+        """By name, the weights that handlers have validation see in place of the model's."""
+        averages: dict[str, Tensor] = {}
+        for handler in self.run.handlers_with("offered_weights"):
+            own = handler.offered_weights()
+            if both := sorted(own.keys() & averages.keys()):
+                raise ValueError(f"{handler.name} and another handler both offer an average of {both[0]}. Remove one.")
+            averages |= own
+        return averages
 
     def ended_by(self) -> list[str]:
         """The handlers whose present state and options call for the run's end."""
@@ -94,7 +97,7 @@ class Contents:
     def begin(self) -> None:
         """Note how the program has set things up, and find out now what would fail at the first save."""
         state, now = self.run.state, [options_of(optimizer) for optimizer in self.run.state.optimizers]
-        self.averager()
+        self.averages()
         if not self.chosen:
             self.chosen, self._first_switches = now, self._switch_values()
             self._first_loss = fingerprint(state.loss_fn.state_dict()) if isinstance(state.loss_fn, nn.Module) else None
@@ -180,10 +183,9 @@ class Contents:
 
     def _scored_weights(self, names: dict[Tensor, str]) -> dict[str, Tensor]:
         """By name, what validation sees in place of the parameters: averages, or an optimizer's eval weights."""
-        averager = self.averager()
-        averages = {} if averager is None else averager.offered_weights()
+        averages = self.averages()
         with self.run.eval_weights() as parameters:
-            return {names[p]: p.detach().clone() for p in parameters if names[p] not in averages} | dict(averages)
+            return {names[p]: p.detach().clone() for p in parameters if names[p] not in averages} | averages
 
     def _optimizer_states(self) -> dict[str, Any]:
         pairs, names = zip(self.run.state.optimizers, self.chosen, strict=True), self.names()

@@ -41,7 +41,7 @@ def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[
         if is_split(optimizer) and key in local["states"] and not same_ranks:
             for rank in range(1, reader.manifest.ranks["world"]):
                 each["state"] |= reader.tree("local", rank)["states"][key]["state"]
-    if (averager := contents.averager()) is not None and (key := f"handler/{averager.name}") in saved:
+    for key in saved.keys() & {f"handler/{each.name}" for each in run.handlers_with("offered_weights")}:
         saved[key] = _with_plain_names(saved[key])
     holders = contents.holders(with_loss=LOSS in saved)
     parts = {"optimizer", "data", "random", "end", *(key.split("/", 1)[1] for key in (*saved, *holders))}

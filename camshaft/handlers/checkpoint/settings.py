@@ -26,7 +26,10 @@ class Change(NamedTuple):
 
 def program_settings(run: Run) -> dict[str, Any]:
     """Those of the handlers, the loss and the data. The options of `Checkpoint` itself are meant to change."""
-    settings = _of_loss(run.state.loss_fn, "loss") | _of_data(run.state.dataloader)
+    settings: dict[str, Any] = {}
+    for name, step in run.steps.items():
+        settings |= _of_loss(step.loss_fn, f"loss.{name}" if name else "loss")
+    settings |= _of_data(run.state.dataloader) | {"turns": [name for name, _ in getattr(run.step, "cycle", ()) if name]}
     for handler in run.handlers:
         if handler is not run.claimant(CLAIM):
             settings[handler.name] = "attached"

@@ -147,14 +147,15 @@ class EventBus(Handler):
     @same_on_all_ranks
     def measure_gradients(self, engine: Engine) -> None:
         state = run_of(engine).state
-        if "train/grad_norm" not in state.metrics and not state.window.skipped and self.when.due_after_update(state):
-            state.metrics["train/grad_norm"] = state.window.gradient_norm()
+        name = state.window.prefix + "grad_norm"
+        if name not in state.metrics and not state.window.skipped and self.when.due_after_update(state):
+            state.metrics[name] = state.window.gradient_norm()
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.MEASURE)
     def collect(self, engine: Engine) -> None:
         run = run_of(engine)
         if run.state.window.applied:
-            self._losses.merge(run.state.window.means)
+            self._losses.merge(run.state.window.means, run.state.window.prefix.removeprefix("train/"))
             self._steps += 1
             if not self._batch_known:
                 self._batch_known = True

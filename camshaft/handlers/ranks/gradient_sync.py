@@ -1,9 +1,10 @@
 """Data parallelism with whole replicas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from camshaft import Engine, Events, Phase, State, on
 from camshaft.kit import Attachment, check_flags, check_positive, named_parameters, run_of, same_on_all_ranks
@@ -41,8 +42,10 @@ class GradientSync(Replicas):
         self.bucket_cap_mb = bucket_cap_mb
         self._state: State | None = None
         self._parameters: list[nn.Parameter] = []
-        #: Which parameters DDP was built for, or None where DDP is not used.
-        self._trained: list[bool] | None = None
+        self._uses_ddp = False
+        #: By the name of the step, the ids of the parameters that it trains. Each such set has its own DDP.
+        self._trained: dict[str, tuple[int, ...]] = {}
+        self._wrappers: dict[tuple[int, ...], DistributedDataParallel] = {}
         self._ddp: DistributedDataParallel | None = None
 
     def on_attach(self, attachment: Attachment) -> None:
@@ -57,22 +60,27 @@ class GradientSync(Replicas):
             return
         if self._state is not state:
             start_equal(run)
-        self._state, self._ddp = state, None
+        self._state, self._ddp, self._trained, self._wrappers = state, None, {}, {}
         self._parameters = list(named_parameters(state.model, state.loss_fn).values())
         # DDP must be the one to call the model, and cannot hold tensor-parallel weights.
-        self._trained = [] if run.step is not None and state.layout.tensor_size == 1 else None
+        self._uses_ddp = run.step is not None and state.layout.tensor_size == 1
 
     @on(Events.STEP_STARTED, phase=Phase.FINISH)
     def follow_frozen_parts(self, engine: Engine) -> None:
         """DDP syncs what was trainable when it was built, so it is built again when that changes."""
-        if self._trained is None:
+        if not self._uses_ddp:
             return
-        trained = [parameter.requires_grad for parameter in self._parameters]
-        if trained == self._trained:
-            return
-        self._trained, self._ddp = trained, None
-        holder = _Holder(run_of(engine).state.model, [p for p in self._parameters if p.requires_grad])
-        self._ddp = DistributedDataParallel(
+        state = run_of(engine).state
+        own = dict.fromkeys(_parameters_of(state.window.optimizers)) if state.window.turn else self._parameters
+        trained = [parameter for parameter in own if parameter.requires_grad]
+        key = self._trained[state.window.turn] = tuple(map(id, trained))
+        self._ddp = self._wrappers.get(key)
+        if self._ddp is None:
+            self._wrappers = {ids: each for ids, each in self._wrappers.items() if ids in self._trained.values()}
+            self._ddp = self._wrappers[key] = self._wrap(_Holder(state.model, trained))
+
+    def _wrap(self, holder: "_Holder") -> DistributedDataParallel:
+        ddp = DistributedDataParallel(
             holder,
             init_sync=False,
             bucket_cap_mb=self.bucket_cap_mb,
@@ -82,8 +90,9 @@ class GradientSync(Replicas):
         if not self.find_unused_parameters and not holder.sparse:
             # DDP lays its buckets out anew after its first pass, which changes the order of the sums.
             # With an empty pass first, a resumed run adds in the same order as an uninterrupted one.
-            self._ddp(lambda: sum(parameter.sum() * 0 for parameter in holder.trained).real).backward()
+            ddp(lambda: sum(parameter.sum() * 0 for parameter in holder.trained).real).backward()
             holder.zero_grad()
+        return ddp
 
     def _through_ddp(self, forward: Callable[[], Tensor], last: bool) -> Tensor:
         if self._ddp is None or self._state is None:
@@ -122,8 +131,11 @@ class GradientSync(Replicas):
         state = run_of(engine).state
         if self._ddp is not None or state.layout.replicas == 1 or not state.window.count:
             return
-        groups = [group for optimizer in state.window.optimizers for group in optimizer.param_groups]
-        average_gradients(state, (parameter for group in groups for parameter in group["params"]))
+        average_gradients(state, _parameters_of(state.window.optimizers))
+
+
+def _parameters_of(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class _Holder(nn.Module):
@@ -133,7 +145,7 @@ class _Holder(nn.Module):
         super().__init__()
         # DDP expects a sparse gradient only where it sees the embedding itself.
         embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-        self.sparse = nn.ModuleList(m for m in embeddings if m.sparse and m.weight.requires_grad)
+        self.sparse = nn.ModuleList(m for m in embeddings if m.sparse and any(m.weight is each for each in trained))
         self.trained = nn.ParameterList(trained)
 
     def forward(self, objective: Callable[[], Tensor]) -> Tensor:

@@ -21,7 +21,7 @@ from camshaft.kit import (
 
 from .rebind import optimizers_following
 from .replicas import DEFAULT_TIMEOUT, Replicas, average_gradients, start_equal
-from .units import DEFAULT_MIN_PARAMS, shard_units
+from .units import DEFAULT_MIN_PARAMS, check_layers, roots_of, shard_units
 from .usage import Usage
 
 
@@ -69,14 +69,14 @@ class Shard(Replicas):
         self.reshard_after_forward = reshard_after_forward
         self.prefetch = prefetch
         self.reduce_every_batch = reduce_every_batch
+        self._roots: list[Any] = []
         self._units: list[Any] = []
         self._usage: Usage | None = None
 
     def on_attach(self, attachment: Attachment) -> None:
         super().on_attach(attachment)
-        shard_units(
-            attachment.run.state.model, self.layers, self.min_params
-        )  # bad layers fail now, even in one process
+        check_layers(attachment.run.state.model, self.layers)  # these fail now, even in one process
+        self._roots = roots_of({name: step.model for name, step in attachment.run.steps.items()})
         if launch().world_size > 1:
             attachment.claim(Claim.PLACE_MODEL)
         if self.hybrid:
@@ -90,7 +90,7 @@ class Shard(Replicas):
         state, layout = run.state, run.state.layout
         if layout.world_size == 1 and self.cpu_offload:
             notify("Shard does nothing in one process, so nothing is offloaded.")
-        if layout.world_size == 1 or isinstance(state.model, FSDPModule):
+        if layout.world_size == 1 or all(isinstance(root, FSDPModule) for root in self._roots):
             return
         embeddings = [part for part in state.model.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
         if any(embedding.sparse and embedding.weight.requires_grad for embedding in embeddings):
@@ -99,14 +99,15 @@ class Shard(Replicas):
         replicated = (layout.shard_size or layout.replicas) < layout.replicas
         mesh = layout.weight_mesh[("replicate", "shard") if replicated else ("shard",)]
         offload = CPUOffloadPolicy(pin_memory=state.device.type == "cuda") if self.cpu_offload else OffloadPolicy()
-        self._units = [*shard_units(state.model, self.layers, self.min_params), state.model]
+        inner = {root: shard_units(root, self.layers, self.min_params) for root in self._roots}
+        self._units = [unit for root, layers in inner.items() for unit in (*layers, root)]
         scalars = {parameter for parameter in state.model.parameters() if parameter.ndim == 0}  # cannot be cut
         for parameter in scalars:
             parameter.data = parameter.data.to(state.device)
         with optimizers_following(state):
             for unit in self._units:
                 # The root's backward pass comes straight after its forward pass.
-                reshard = self.reshard_after_forward and unit is not state.model
+                reshard = self.reshard_after_forward and unit not in inner
                 fully_shard(
                     unit,
                     mesh=mesh,
@@ -115,8 +116,11 @@ class Shard(Replicas):
                     ignored_params=scalars,
                 )
         self._usage = Usage(state, self._units)
-        layers = self._units[:-1]
-        for index, unit in enumerate(layers if self.prefetch else ()):
+        for layers in inner.values() if self.prefetch else ():
+            self._set_prefetch(layers)
+
+    def _set_prefetch(self, layers: list[Any]) -> None:
+        for index, unit in enumerate(layers):
             unit.set_modules_to_forward_prefetch(layers[index + 1 : index + 1 + self.prefetch])
             unit.set_modules_to_backward_prefetch(layers[max(index - self.prefetch, 0) : index][::-1])
 
@@ -126,8 +130,8 @@ class Shard(Replicas):
             self._usage.start()
 
     def _reduce_only_at_the_end(self, forward: Callable[[], Tensor], last: bool) -> Tensor:
-        if self._units:
-            self._units[-1].set_requires_gradient_sync(last)
+        for root in self._roots if self._units else ():
+            root.set_requires_gradient_sync(last)
         return forward()
 
     @on(Events.GRADIENTS_READY, phase=Phase.SYNC)
@@ -139,6 +143,14 @@ class Shard(Replicas):
             self._usage.settle()
             parameters = named_parameters(state.model, state.loss_fn).values()
             average_gradients(state, (parameter for parameter in parameters if type(parameter) is nn.Parameter))
+
+    @on(Events.EXCEPTION_RAISED, phase=Phase.SYNC)
+    def explain(self, engine: Engine, error: BaseException) -> None:
+        if self._units and "storage of size 0" in str(error):
+            error.add_note(
+                "A weight was used after Shard had freed it. A gradient of a gradient does that, as in a gradient "
+                "penalty, and FSDP cannot follow it. Use GradientSync."
+            )
 
     @on(Events.VALIDATION_STARTED, phase=Phase.DISTRIBUTE)
     def reshard_afterwards(self, engine: Engine) -> None:

@@ -1,6 +1,7 @@
 """Choosing the parts of a model that are gathered one at a time."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -12,8 +13,6 @@ _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDic
 
 def shard_units(model: nn.Module, layers: tuple[type[nn.Module], ...] | None, min_params: int) -> list[nn.Module]:
     """Inner units first, without the model itself, which takes whatever is left."""
-    if layers is not None and not all(isinstance(layer, type) for layer in layers):
-        raise TypeError(f"layers must be module classes, such as TransformerBlock, not {layers!r}.")
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     units: list[nn.Module] = []
 
@@ -31,7 +30,25 @@ def shard_units(model: nn.Module, layers: tuple[type[nn.Module], ...] | None, mi
         return 0
 
     visit(model)
+    return units
+
+
+def check_layers(model: nn.Module, layers: tuple[type[nn.Module], ...] | None) -> None:
+    if layers is not None and not all(isinstance(layer, type) for layer in layers):
+        raise TypeError(f"layers must be module classes, such as TransformerBlock, not {layers!r}.")
     if layers is not None and not any(isinstance(module, layers) for module in model.modules()):
         present = sorted({type(module).__name__ for module in model.modules()})
         raise ValueError(f"The model has no {' or '.join(c.__name__ for c in layers)}. It has: {', '.join(present)}.")
-    return units
+
+
+def roots_of(models: Mapping[str, nn.Module]) -> list[nn.Module]:
+    """The steps' models, each once. Each is sharded on its own, since each is called on its own."""
+    owners: dict[nn.Parameter, str] = {}
+    for name, model in models.items():
+        for parameter in model.parameters():
+            if models[other := owners.setdefault(parameter, name)] is not model:
+                raise ValueError(
+                    f"The models of {other!r} and {name!r} share only some of their weights, so they cannot be "
+                    "sharded. Put both in one module that both steps take as their model, or use GradientSync."
+                )
+    return list(dict.fromkeys(models.values()))

@@ -22,8 +22,8 @@ class Usage:
         self._used: set[int] = set()
         self._units_run: list[int] = []
         self._fills_in = hasattr(units[-1], "set_reduce_scatter_unused_params")
-        if self._fills_in:
-            units[-1].set_reduce_scatter_unused_params(True)
+        for unit in units if self._fills_in else ():
+            unit.set_reduce_scatter_unused_params(True)
         seen: set[Tensor] = set()
         for number, unit in enumerate(units):  # inner units first
             first = len(self._places)

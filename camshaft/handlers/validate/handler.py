@@ -84,8 +84,13 @@ class Validate(Handler):
         attachment.claim(f"report {self.prefix}/... (or give one another prefix=)")
         names, open_ended = set(), type(run.step) is not TrainStep
         for key, each in self._sets.items():
-            loss_fn = each.loss_fn or run.state.loss_fn
-            own = [*(["loss"] if loss_fn else []), *self.metrics, *(each.metrics or {})]
+            loss_fn, own = each.loss_fn, []
+            for turn, step in run.steps.items() if each.forward is None or "" in run.steps else [("", None)]:
+                loss_fn = each.loss_fn or (step and step.loss_fn)
+                own += [
+                    _path(turn, name)
+                    for name in (*["loss"] * (loss_fn is not None), *self.metrics, *(each.metrics or {}))
+                ]
             if not own:
                 raise ValueError("Validate has nothing to measure. Give adopt() a loss_fn, or Validate some metrics.")
             names |= {_path(self.prefix, part, name) for name in own for part in ("", key)}

@@ -46,7 +46,7 @@ class Tally:
 
     def add(self, label: str, scored: Scored) -> None:
         """Add one result of this rank. It waits for no other rank."""
-        prefixes = dict.fromkeys(["", f"{label}/" if label else ""])
+        prefixes = dict.fromkeys(f"{part}/" if part else "" for part in (label.rpartition("/")[0], label.rstrip("/")))
         for prefix in prefixes:
             self._means.merge(scored.means, prefix)
         if not self._has_metrics:
@@ -80,7 +80,7 @@ class Tally:
     def _own_prefixes(self) -> list[str]:
         if self._failure is not None:
             raise self._failure
-        return list(self._sets)
+        return [prefix for prefix in self._sets if prefix or any("/" not in label for label in self._batches)]
 
     def _set_of(self, prefix: str) -> MetricSet:
         if prefix not in self._sets:

@@ -1,0 +1,48 @@
+"""Whose window comes next, where a step hands its windows on to other steps."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from camshaft.core.state import State
+    from camshaft.core.step import Step
+
+
+class Turns:
+    """What is kept for each name in `Step.cycle`. A step that takes all windows itself has the name ""."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.cycle: list[tuple[str, Step]] = []
+        #: The guess of a window's count, which `WindowKeeper` explains. Steps' counts may be far apart.
+        self.references: dict[str, float] = {}
+        self._updates: dict[str, int] = {}
+
+    def current(self) -> tuple[str, Step]:
+        """The open window's, or else the next one's. A skipped window uses up its turn."""
+        return self.cycle[(self._state.step + self._state.skipped_steps) % len(self.cycle)]
+
+    def share(self, name: str, windows: int) -> int:
+        """How many of the run's first so many windows go to this name."""
+        cycles, rest = divmod(windows, len(self.cycle))
+        return sum(cycles + (place < rest) for place, (own, _) in enumerate(self.cycle) if own == name)
+
+    def updates(self) -> dict[str, int]:
+        """The applied updates of each name."""
+        if sum(self._updates.values()) != self._state.step:  # the counters were set from outside
+            self._updates = {name: self.share(name, self._state.step) for name, _ in self.cycle}
+        return self._updates
+
+    def count_update(self, name: str) -> None:
+        if name:
+            self._updates[name] = self.updates().get(name, 0) + 1
+
+    def counters(self) -> dict[str, Any]:
+        named = {name: [self.updates().get(name, 0), self.references.get(name)] for name, _ in self.cycle if name}
+        return {"reference": self.references.get(""), **({"turns": named} if named else {})}
+
+    def load_counters(self, counters: dict[str, Any]) -> None:
+        named = counters.get("turns") or {"": [0, counters.get("reference")]}
+        self._updates = {name: updates for name, (updates, _) in named.items()}
+        self.references = {name: reference for name, (_, reference) in named.items() if reference is not None}
