@@ -1,8 +1,10 @@
 """Real `kill -9` at random moments of a sharded job on two ranks that saves and logs to MLflow on every step."""
 
+import json
 import multiprocessing
 import os
 import random
+import sys
 import time
 from contextlib import suppress
 from multiprocessing.connection import wait
@@ -66,37 +68,48 @@ def attempt(folder, seconds, moments):
 
 
 def outcome(folder):
+    """The weights and the points of the run that the checkpoints belong to, and the number of other runs."""
     from mlflow import MlflowClient
 
     client = MlflowClient(store_of(folder))
     runs = client.search_runs([client.get_experiment_by_name(Path(folder).name).experiment_id])
-    runs = [run for run in runs if run.data.metrics or run.info.status == "FINISHED"]
+    run_id = json.loads(Path(folder, f"run/step_{STEPS:08}/manifest.json").read_text())["run_id"]
+    own = [run for run in runs if run.data.tags.get("camshaft.run_id") == run_id]
     points = {
         (run.info.status, index, name): sorted(
             (p.step, p.value) for p in client.get_metric_history(run.info.run_id, name)
         )
-        for index, run in enumerate(runs)
+        for index, run in enumerate(own)
         for name in ("train/loss", "train/lr", "valid/loss")
     }
-    return {name: tensor.tolist() for name, tensor in load_file(f"{folder}/result.safetensors").items()}, points
+    result = {name: tensor.tolist() for name, tensor in load_file(f"{folder}/result.safetensors").items()}
+    return (result, points), len(runs) - len(own)
 
 
 def sharded_kills(device, count=200):
-    moments, exact, jobs, kills, in_a_save = random.Random(0), 0, 0, 0, 0
+    moments, exact, jobs, kills, in_a_save, abandoned = random.Random(0), 0, 0, 0, 0, 0
     os.environ["PYTHONPATH"] = str(ROOT)  # for the fork server
     straight = str(Path("straight").absolute())
     os.mkdir(straight)
     attempt(straight, None, moments)
-    expected = outcome(straight)
+    expected, _ = outcome(straight)
     assert [len(points) for points in expected[1].values()] == [STEPS, STEPS, STEPS // 5]
     while kills < count:
-        folder = str(Path(f"killed_{jobs}").absolute())
+        folder, unsaved = str(Path(f"killed_{jobs}").absolute()), 0
         os.mkdir(folder)
         for _ in range(min(KILLS_A_JOB, count - kills)):
             if not attempt(folder, moments.uniform(0.05, 1.2), moments):
                 break
             kills, in_a_save = kills + 1, in_a_save + any(Path(folder, "run").glob(".partial.*"))
+            unsaved += not any(Path(folder, "run").glob("step_*"))
         attempt(folder, None, moments)
-        jobs, exact = jobs + 1, exact + (outcome(folder) == expected)
+        found, others = outcome(folder)
+        if found != expected:
+            differing = [
+                key for own, right in zip(found, expected, strict=True) for key in right if own.get(key) != right[key]
+            ]
+            print(f"Job {jobs} differs in {differing}", file=sys.stderr)
+        # A start that was killed before the first checkpoint cannot be resumed, and is a run of its own.
+        jobs, exact, abandoned = jobs + 1, exact + (found == expected and others <= unsaved), abandoned + others
     work = f"Of {jobs} sharded jobs with {kills} kill -9, ended on the same bits and points"
-    yield Row(work, [exact], str(jobs), f"{in_a_save} hit a save")
+    yield Row(work, [exact], str(jobs), f"{in_a_save} hit a save; {abandoned} left a run with no checkpoint")

@@ -100,7 +100,10 @@ class Pool(SizedStream):
 
 
 def test_a_stream_with_a_length_that_shuffles_with_the_global_generators():
-    train(lambda: StatefulDataLoader(Pool(), 2), "run", stop=3)
+    for folder in ("run", "again"):
+        train(lambda: StatefulDataLoader(Pool(), 2), folder, stop=3)
+    batches = train(lambda: StatefulDataLoader(Pool(), 2), "again", epochs=1, leave_out=["data"])[1]
+    assert sorted(int(x) for batch in batches for x in batch) == NUMBERS
     with pytest.warns(UserWarning, match="will not equal.*a generator of its own"):
         train(lambda: StatefulDataLoader(Pool(), 2), "run")
     assert_resumes(lambda: StatefulDataLoader(Pool(random.Random(0)), 2), (3, 9), epochs=2)
@@ -131,6 +134,8 @@ def test_a_sampler_that_is_too_far_on_to_replay_is_warned_of(monkeypatch):
     with pytest.warns(UserWarning, match="if the sampler draws random numbers.*may be skipped"):
         train(DATA["torch's sampler"], "torch's sampler", epochs=1)
     train(DATA["shuffle"], "shuffle", epochs=1)
+    train(DATA["torch's sampler"], "again", stop=1)
+    assert sum(map(len, train(DATA["torch's sampler"], "again", epochs=1, leave_out=["data"])[1])) == len(NUMBERS)
 
 
 def test_workers_that_are_too_far_on_to_replay_are_warned_of(monkeypatch):
