@@ -1,1 +1,1 @@
-"""Measuring the model on held-out data."""
+"""Measuring the model with metrics, on held-out data and on the training batches."""

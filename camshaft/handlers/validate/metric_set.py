@@ -29,10 +29,14 @@ class MetricSet:
             if isinstance(metric, nn.Module):
                 metric.to(state.device)
             metric.reset()
-        leaves = _leaves(metrics.values())
-        for part in (part for metric in metrics.values() if _parts(metric) for part in _leaves([metric]).values()):
+        leaves = leaves_of(metrics.values())
+        for part in (part for metric in metrics.values() if _parts(metric) for part in leaves_of([metric]).values()):
             _give_own_states(part)
         self._shares = {key: _share_of(leaf, state) for key, leaf in leaves.items()}
+
+    @property
+    def shares(self) -> list[Share]:
+        return list(self._shares.values())
 
     def fresh_copy(self) -> "MetricSet":
         # A MetricsLambda holds the engine that it was once attached to, and that holds the model.
@@ -65,7 +69,7 @@ class MetricSet:
         results = {}
         for name, metric in self._metrics.items():
             with naming(name), ExitStack() as stack:
-                leaves = _leaves([metric])
+                leaves = leaves_of([metric])
                 values |= {key: self._shares[key].value() for key in leaves if key not in values}
                 if id(metric) in leaves:
                     results[name] = values[id(metric)]
@@ -103,7 +107,7 @@ def _walk(metrics: Iterable[Any]) -> Iterator[Any]:
         yield from _walk(_parts(metric))
 
 
-def _leaves(metrics: Iterable[Any]) -> dict[int, Any]:
+def leaves_of(metrics: Iterable[Any]) -> dict[int, Any]:
     return {id(metric): metric for metric in _walk(metrics) if not _parts(metric)}
 
 

@@ -1,5 +1,6 @@
 """The way that is exact for any metric: every rank updates it with all ranks' batches, in the data's order."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -28,10 +29,21 @@ class Replayed(Share):
         elif self.counts:
             self._kept[batch].append(Packed(arguments))
 
+    def state_dict(self) -> dict[str, Any]:
+        kept = [(batch, json.dumps(each.structure), each.blocks) for batch in self._kept for each in self._kept[batch]]
+        return {**super().state_dict(), "kept": kept}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for batch, structure, blocks in state["kept"]:
+            packed = Packed(None)
+            packed.structure, packed.blocks = json.loads(structure), blocks
+            self._kept[batch].append(packed)
+
     def compute(self) -> Any:
         if self._is_split:
             self.metric.reset()
-            for batch in range(max(self.ranks.gather(max(self._kept, default=-1))) + 1):
+            for batch in sorted({batch for own in self.ranks.gather(list(self._kept)) for batch in own}):
                 for updates in self.ranks.gather(self._kept[batch]):
                     for arguments in updates:
                         super().update(batch, *arguments)

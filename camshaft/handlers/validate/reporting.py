@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from camshaft.kit import Run, warn
+
 _LONGEST_VECTOR = 100
 
 
@@ -29,6 +31,17 @@ def lost_on_sinks(results: Mapping[str, Any]) -> list[str]:
     """The names of sequences of arrays, such as a ROC curve. A sink gets a single array as a list."""
     sequences = {name: value for name, value in results.items() if isinstance(value, list | tuple)}
     return [name for name, value in sequences.items() if _holds_arrays(value)]
+
+
+def warn_of_unlogged(run: Run, results: Mapping[str, Any], said: set[str]) -> None:
+    """Warn of what `lost_on_sinks` finds, and add the names to `said`, so that each is named once."""
+    names = [name for name in lost_on_sinks(results) if name not in said]
+    if names and run.state.layout.rank == 0 and run.handlers_with("on_publish"):
+        said.update(names)
+        warn(
+            f"Sinks cannot log a sequence of arrays, so these are whole only in state.metrics: {', '.join(names)}. "
+            "To log one of the arrays, add a metric that picks it, such as curve[0] for a metric named curve."
+        )
 
 
 def stale_entries(earlier: Iterable[str], results: Mapping[str, Any]) -> list[str]:

@@ -38,6 +38,13 @@ class Share(ABC):
         with alone(self.torchmetrics):
             self._update(*arguments)
 
+    def state_dict(self) -> dict[str, Any]:
+        """What this rank has gathered so far, outside the metric itself."""
+        return {"has_data": self.has_data}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.has_data = state["has_data"]
+
     @abstractmethod
     def compute(self) -> Any:
         """The value over all ranks, or `NO_PART`. It runs on every rank, and may gather."""

@@ -1,7 +1,7 @@
 """Adding up losses and metrics of any kind over a set of batches."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,22 +10,19 @@ from torch import Tensor
 from camshaft import Loss, State
 from camshaft.kit import Means, Scored, batch_size, call_and_count, map_tensors, warn
 
+from .copying import keeps_its_own_sums
 from .exchange import Exchange
 from .metric_set import MetricSet, naming
 from .reporting import flattened
 
 
-def _keeps_its_own_sums(metric: Any) -> bool:
-    return all(hasattr(metric, method) for method in ("reset", "update", "compute"))
-
-
 def check_metrics(metrics: Any) -> None:
     if metrics is not None and not isinstance(metrics, Mapping):
         raise TypeError("metrics must be a dict by name, such as {'accuracy': Accuracy()}.")
-    for name, metric in _by_path(metrics or {}):
+    for name, metric in by_path(metrics or {}):
         if name == "loss":
             raise ValueError("The name 'loss' is the loss function's. Give the metric another.")
-        if isinstance(metric, type) or not (_keeps_its_own_sums(metric) or callable(metric)):
+        if isinstance(metric, type) or not (keeps_its_own_sums(metric) or callable(metric)):
             raise TypeError(f"The metric {name!r} must be a metric instance or a function, not {metric!r}.")
 
 
@@ -36,9 +33,9 @@ class Tally:
     """
 
     def __init__(self, metrics: Mapping[str, Any], state: State) -> None:
-        named = dict(_by_path(metrics))
+        named = dict(by_path(metrics))
         self._state, self._means, self._has_metrics = state, Means(), bool(named)
-        self._functions = {name: metric for name, metric in named.items() if not _keeps_its_own_sums(metric)}
+        self._functions = {name: metric for name, metric in named.items() if not keeps_its_own_sums(metric)}
         self._sets = {"": MetricSet({name: named[name] for name in named if name not in self._functions}, state)}
         self._batches: Counter[str] = Counter()
         self._failure: Exception | None = None
@@ -57,14 +54,32 @@ class Tally:
         if self._failure is not None:
             return
         try:
-            means = self._call_functions(output, float(scored.count))
-            for prefix, metrics in [(prefix, self._set_of(prefix)) for prefix in prefixes]:
-                self._means.merge(means, prefix)
-                metrics.update(batch, output)
+            self._update(prefixes, batch, output, scored.count, self._state.batch)
         except Exception as error:
             if self._state.layout.world_size == 1:
                 raise
             self._failure = error  # raised in `results`, where the other ranks learn of it
+
+    def add_output(self, place: int, output: Mapping[str, Any], count: Tensor | float, batch: Any) -> None:
+        """Give the metrics an earlier batch's output, and raise at once if one fails. `place` orders the batches."""
+        self._update([""], place, map_tensors(output, _whole_and_wide), count, batch)
+
+    def _update(
+        self, prefixes: Iterable[str], place: int, output: Mapping[str, Any], count: Tensor | float, batch: Any
+    ) -> None:
+        means = self._call_functions(output, count, batch)
+        for prefix, metrics in [(prefix, self._set_of(prefix)) for prefix in prefixes]:
+            self._means.merge(means, prefix)
+            metrics.update(place, output)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `add_output` has left on this rank, outside the metrics themselves."""
+        return {"means": self._means.totals(), "shares": [share.state_dict() for share in self._sets[""].shares]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._means = Means(state["means"])
+        for share, saved in zip(self._sets[""].shares, state["shares"], strict=True):
+            share.load_state_dict(saved)
 
     def results(self) -> dict[str, Any]:
         """Over all ranks, and the same on each. Collective."""
@@ -87,24 +102,24 @@ class Tally:
             self._sets[prefix] = self._sets[""].fresh_copy()
         return self._sets[prefix]
 
-    def _call_functions(self, output: Mapping[str, Any], count: float) -> Means:
+    def _call_functions(self, output: Mapping[str, Any], count: Tensor | float, batch: Any) -> Means:
         means = Means()
         for function_name, function in self._functions.items():
             with naming(function_name):
-                returned, count_of = call_and_count(function, output["y_pred"], output["y"], self._state.batch)
-            for name, result in _by_path({function_name: returned}):
+                returned, count_of = call_and_count(function, output["y_pred"], output["y"], batch)
+            for name, result in by_path({function_name: returned}):
                 value, own_count = (result.value, result.count) if isinstance(result, Loss) else (result, None)
                 mean = _checked_mean(name, value)
                 if own_count is None and (own_count := count_of(value)) is None:
-                    own_count = self._guess(name, count)
-                means.add({name: mean}, float(own_count))
+                    own_count = self._guess(name, float(count), batch)
+                means.add({name: mean}, _without_waiting(own_count))
         return means
 
-    def _guess(self, name: str, count: float) -> float:
+    def _guess(self, name: str, count: float, batch: Any) -> float:
         """The loss's count serves. Where that follows the number of samples, there is hardly another to choose."""
         per_sample = self._counts_per_sample.setdefault(name, set())
         if len(per_sample) < 2:
-            per_sample.add(round(count / (batch_size(self._state.batch) or 1), 6))
+            per_sample.add(round(count / (batch_size(batch) or 1), 6))
             if len(per_sample) == 2:
                 warn(
                     f"camshaft cannot tell how many values the metric {name!r} is a mean over, so it weights the "
@@ -113,10 +128,10 @@ class Tally:
         return count
 
 
-def _by_path(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def by_path(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if isinstance(value, Mapping) and not _keeps_its_own_sums(value):
-            yield from _by_path(value, f"{prefix}{name}/")
+        if isinstance(value, Mapping) and not keeps_its_own_sums(value):
+            yield from by_path(value, f"{prefix}{name}/")
         else:
             yield f"{prefix}{name}", value
 
@@ -128,6 +143,10 @@ def _checked_mean(name: str, value: Any) -> Tensor | float:
         found = f"an array of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
         raise ValueError(f"The metric {name!r} must return a mean, or a dict of means, not {found}.")
     return float(value)
+
+
+def _without_waiting(count: Tensor | float) -> Tensor | float:
+    return count.detach().reshape(()) if isinstance(count, Tensor) and not count.is_cpu else float(count)
 
 
 def _whole_and_wide(tensor: Tensor) -> Tensor:

@@ -36,6 +36,13 @@ class MergedStates(Share):
                     del origins[len(value) :]
                     origins += [batch] * (len(value) - len(origins))
 
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "origins": dict(self._origins)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._origins.update(state["origins"])
+
     def compute(self) -> Any:
         if self.ranks.layout.rank not in self.ranks_with_data():
             return NO_PART

@@ -1,0 +1,218 @@
+"""Measuring the model on the batches that it trains on."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from camshaft import Engine, Events, Every, Handler, Phase, on
+from camshaft.kit import Attachment, Run, Scores, check_choice, check_when, same_on_all_ranks, warn
+
+from . import held
+from .copying import keeps_its_own_sums, own_copy
+from .metric_set import naming
+from .period import Period
+from .reporting import stale_entries, warn_of_unlogged
+from .tally import by_path, check_metrics
+
+_ENGINES_OWN = ("lr", "grad_norm", "loss_avg")
+_MANY_STEPS, _MANY_BYTES = 16, 2**30
+
+
+class TrainMetrics(Handler):
+    """Report `train/<name>` over the training batches of all ranks since the last report.
+
+    The metrics see the predictions that the training made anyway. As in `train/loss`, the batches of a
+    skipped update are left out. A checkpoint holds the sums so far, and `EarlyStopping` and `Checkpoint`
+    can take a metric as their score.
+
+    Args:
+        metrics: by name, any metrics that `Validate` takes. The handler works on copies of them, so
+            `Validate` may be given the same objects.
+        when: the schedule of the reports.
+        step: where several steps take turns, the one to measure. Its metrics are `train/<step>/<name>`.
+        name: the handler's name, which a second `TrainMetrics` for the same step needs.
+
+    >>> import torch
+    >>> from ignite.metrics import Accuracy
+    >>> from camshaft import TrainStep
+    >>> model = torch.nn.Linear(2, 2, bias=False)
+    >>> _ = torch.nn.init.eye_(model.weight)
+    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.CrossEntropyLoss()))
+    >>> batches = [(torch.eye(2), torch.tensor([0, 1])), (torch.eye(2), torch.tensor([0, 0]))]
+    >>> engine.attach(TrainMetrics({"accuracy": Accuracy()})).run(batches).metrics["train/accuracy"]
+    0.75
+    """
+
+    needs = "model"
+    reported_metrics = ()
+    _run: Run
+
+    def __init__(
+        self,
+        metrics: Mapping[str, Any],
+        when: Every = Every(epochs=1),
+        *,
+        step: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name or (None if step is None else f"TrainMetrics({step})"))
+        check_when(when)
+        check_metrics(metrics)
+        named = dict(by_path(metrics or {}))
+        if not named:
+            raise ValueError("TrainMetrics needs at least one metric, as in TrainMetrics({'accuracy': Accuracy()}).")
+        self.metrics = dict(metrics)
+        self.when = when
+        self.step = step
+        self._prefix = "train/" if step is None else f"train/{step}/"
+        self._names = [self._prefix + name for name in named]
+        _refuse_taken(self._prefix + name for name in named if name in _ENGINES_OWN)
+        self._unused = own_copy(named)
+        for key, metric in self._unused.items():
+            if keeps_its_own_sums(metric):
+                with naming(key):
+                    metric.reset()
+        self._period: Period | None = None
+        self._loaded: dict[str, Any] | None = None
+        self._held = held.Held()
+        self._is_last_pass = self._has_all_passes = self._warned_of_size = False
+        self._unlogged: set[str] = set()
+
+    def on_attach(self, attachment: Attachment) -> None:
+        turns = list(getattr(attachment.run.step, "turns", ()))
+        if turns:
+            check_choice("The step of TrainMetrics", self.step, turns)
+        elif self.step is not None:
+            raise ValueError(f"This engine has one step, so TrainMetrics cannot be aimed at {self.step!r}. Omit step=.")
+        attachment.claim(*(f"report {name}" for name in self._names))
+        attachment.wrap_passes(self._note_pass)
+        self._run = attachment.run
+
+    def offered_scores(self) -> Scores:
+        """The metrics that it reports, and when."""
+        return Scores(self._names, self.when)
+
+    @on(Events.STARTED, phase=Phase.PLAN)
+    def start(self, engine: Engine) -> None:
+        state = self._run.state
+        loaded, self._loaded = self._loaded if state.resumed else None, None
+        if self._period is None or loaded is not None or not state.resumed:
+            self._period = Period(self._unused, state)
+        if loaded:
+            if (misfit := self._period.misfit(loaded)) is None:
+                self._period.load_state_dict(loaded)
+            elif loaded["steps"]:
+                warn(
+                    f"{self.name} cannot carry on its sums, since {misfit}. Its next report covers only the steps "
+                    f"after step {state.step}, and leaves out the {loaded['steps']} before."
+                )
+
+    # Taking the outputs
+
+    @on(Events.STEP_STARTED, phase=Phase.PLACE)
+    def open_window(self, engine: Engine) -> None:
+        self._held, self._has_all_passes = held.Held(), False
+
+    def _note_pass(self, forward: Callable[[], Tensor], last: bool) -> Tensor:
+        self._is_last_pass = last
+        return forward()
+
+    @on(Events.BACKWARD_COMPLETED, phase=Phase.PLACE)
+    @same_on_all_ranks
+    def take_pass(self, engine: Engine) -> None:
+        if self._has_all_passes:  # the window is being repeated, with other weights
+            return
+        self._has_all_passes = self._is_last_pass
+        if self._is_its_turn() and not self._run.state.filler:
+            self._add(self._held.hold(held.outputs_of_a_pass(self._run.state), last=self._is_last_pass))
+
+    @on(Events.OPTIMIZER_STEPPED, phase=Phase.PLACE)
+    @on(Events.ITERATION_COMPLETED, phase=Phase.SYNC)
+    def take_adopted_batch(self, engine: Engine) -> None:
+        run, state = self._run, self._run.state
+        if run.step is None and not self._has_all_passes:
+            output, self._has_all_passes = held.output_of_an_adopted_step(state), not state.window.is_open
+            if not state.filler:
+                self._add(self._held.hold([output], last=self._has_all_passes))
+
+    @on(Events.OPTIMIZER_STEPPED, phase=Phase.SYNC)
+    def add_window(self, engine: Engine) -> None:
+        if self._period is not None and self._is_its_turn():
+            self._check_names(self._names)
+            self._add(self._held.take())
+            self._period.steps += 1
+            self._watch_size(self._period)
+
+    @on(Events.STEP_SKIPPED, phase=Phase.SYNC)
+    def drop_window(self, engine: Engine) -> None:
+        if self._held.overflowed:
+            warn(
+                f"An update was skipped, but {self.name} has counted some of its batches: their outputs, of over "
+                f"{held.MOST_BYTES >> 20} MiB, were too large to hold back until the update."
+            )
+        self._held.take()
+
+    def _is_its_turn(self) -> bool:
+        return self.step is None or getattr(self._run.state.window, "turn", "") == self.step
+
+    def _add(self, outputs: list[held.Output]) -> None:
+        if outputs and self._period is not None:
+            self._period.add(outputs)
+
+    def _check_names(self, names: Iterable[str]) -> None:
+        run = self._run
+        _refuse_taken(name for name in names if name in run.state.metrics and name not in run.validated)
+
+    def _watch_size(self, period: Period) -> None:
+        if self._warned_of_size or period.steps < _MANY_STEPS or period.steps.bit_count() > 1:
+            return
+        if (size := period.kept_bytes()) > _MANY_BYTES:
+            self._warned_of_size = True
+            warn(
+                f"After {period.steps} steps, the metrics of {self.name} keep {size / 2**30:.1f} GiB on this rank, "
+                "and a checkpoint holds that too. Report more often with when=, or use metrics that keep only sums."
+            )
+
+    # Reporting
+
+    @on(Events.ITERATION_COMPLETED, phase=Phase.VALIDATE)
+    def report_scores(self, engine: Engine) -> None:
+        if results := self._report_if_due():
+            self._run.state.validation = {**self._run.state.validation, **results}
+
+    # An early end is decided after Phase.VALIDATE, and where ignite reads the data an epoch may end unannounced.
+    @on(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.RUN_ENDING, phase=Phase.MEASURE)
+    def catch_up(self, engine: Engine) -> None:
+        self._report_if_due()
+
+    def _report_if_due(self) -> dict[str, Any]:
+        run, state = self._run, self._run.state
+        if self._period is None or not self._period.steps or not self.when.due(state):
+            return {}
+        try:
+            results = {self._prefix + name: value for name, value in self._period.finish().items()}
+            self._check_names(results)
+        except Exception as error:  # the weights are sound, so they are saved first
+            run.stop_and_raise(error)
+            return {}
+        for name in stale_entries(state.metrics, results):
+            del state.metrics[name]
+        state.metrics.update(results)
+        run.validated.update(results)  # or the bus would send the numbers again, from state.metrics
+        warn_of_unlogged(run, results, self._unlogged)
+        run.publish("training_metrics", results)
+        return results
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._loaded is not None:
+            return self._loaded
+        return {} if self._period is None else self._period.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded = state  # until the run starts, when the ranks and the device are known
+
+
+def _refuse_taken(names: Iterable[str]) -> None:
+    for name in names:
+        raise ValueError(f"{name} is reported already, so TrainMetrics cannot report it. Give the metric another name.")
