@@ -1,10 +1,10 @@
-"""Every metric class of ignite and torchmetrics has its one-process value on two ranks."""
+"""Every metric class of ignite and torchmetrics has its one-process value on two ranks, and across a resume."""
 
 import importlib
 import inspect
 import pkgutil
 import warnings
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 from contextlib import suppress
 from functools import cache, partial
 from operator import add
@@ -19,8 +19,12 @@ import torchmetrics as tm
 from ignite.metrics import fairness
 from torch.utils._pytree import tree_leaves
 
+from camshaft import Engine, Handler, Loss, TrainStep
+from camshaft.handlers import Checkpoint, GradientSync, TrainMetrics
 from tests.distributed.cases_metrics import validated
+from tests.distributed.cases_train_metrics import run_until
 from tests.distributed.harness import case, rank
+from tests.support import Weight
 
 FLOORS = {"ignite": 70, "torchmetrics": 215}
 # Each class that has one of these options is also tried with it, since they change what a metric keeps.
@@ -281,3 +285,40 @@ def every_ignite_metric(shares):
 @case(2, unequal="unequal", first_empty=0, second_empty=1)
 def every_torchmetrics_metric(shares):
     sweep("torchmetrics", shares)
+
+
+class Peers(Handler):
+    """Both ranks have the same batches, so each updates its metrics as one process would."""
+
+    def on_attach(self, attachment):
+        attachment.need_layout(ensemble_size=2)
+
+
+def trained(batches, metrics, folder, stop, *handlers):
+    """Train on this rank's batches, each of which is a prediction and its target."""
+    model = Weight()
+    optimizer = torch.optim.SGD(model.parameters())
+    step = TrainStep(model, optimizer, lambda *_: Loss(model.w.sum(), 1), forward=lambda _, batch: batch)
+    engine = Engine(step).attach(GradientSync(), TrainMetrics(metrics), Checkpoint(folder), *handlers)
+    return run_until(engine, batches, stop).metrics
+
+
+@case(2, unequal=True, unsplit=False)
+def every_metric_in_training_across_a_resume(split):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        everything = [each for plain, _ in references().values() for each in plain.values()]
+    by_data, wrong = defaultdict(dict), []
+    for index, each in enumerate(everything):
+        by_data[id(each.batches)][f"{each.make.args[0].__name__}{index}"] = each
+    for folder, group in enumerate(by_data.values()):
+        batches = next(iter(group.values())).batches
+        mine, handlers = (batches[rank() :: 2], []) if split else (batches, [Peers])
+        for stop in (1, None):
+            metrics = {name: each.make() for name, each in group.items()}
+            results = trained(mine, metrics, str(folder), stop, *(make() for make in handlers))
+        for name, each in group.items():
+            for path, value in each.whole.items():
+                found = as_numbers(results[path.replace("valid/m", f"train/{name}")])["valid/m"]
+                wrong += [name] * (found.shape != value.shape or not torch.allclose(found, value, **CLOSE))
+    assert not wrong, wrong
