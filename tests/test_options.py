@@ -30,6 +30,7 @@ REQUIRED = {
     },
     "Seed": lambda: {"n": 0},
     "TensorParallel": lambda: {"plan": {"0": object()}, "size": 2},
+    "TrainMetrics": lambda: {"metrics": {"error": nn.L1Loss()}},
     "Validate": lambda: {"data": [(1, 2)]},
     "crps": lambda: {"ensemble": torch.zeros(2, 3), "target": torch.zeros(2)},
     "load_model": lambda: {"path": "run", "model": nn.Linear(1, 1)},

@@ -113,4 +113,5 @@ def _pooled(leads: list[Scored]) -> Scored:
     means = Means()
     for lead in leads:
         means.merge(lead.means)
-    return Scored(objective, count, means, {**leads[-1].output, "loss": objective.detach()})
+    parts = [lead._replace(objective=lead.objective.detach()) for lead in leads]
+    return Scored(objective, count, means, {**leads[-1].output, "loss": objective.detach(), "parts": parts})

@@ -24,6 +24,7 @@ from .seed import Seed
 from .throughput import Throughput
 from .to_device.handler import ToDevice
 from .validate.handler import Validate, ValidationSet
+from .validate.train_metrics import TrainMetrics
 from .warmup_cosine import WarmupCosine
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "TensorParallel",
     "Throughput",
     "ToDevice",
+    "TrainMetrics",
     "Validate",
     "ValidationSet",
     "WarmupCosine",

@@ -41,7 +41,7 @@ class Run:
         self.engine: IgniteEngine = controller.engine
         #: `engine.state` without what users have assigned to it, so that `model` is always the model.
         self.state: State = controller.state
-        #: Every name that a validation has put in `state.metrics`.
+        #: Every name in `state.metrics` whose value is published by the handler that measures it, as a validation's is.
         self.validated: set[str] = set()
         #: The checkpoint that this run was resumed from, with the values of a `checkpoint` message, or None.
         self.resumed_from: dict[str, Any] | None = None

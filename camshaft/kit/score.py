@@ -1,7 +1,7 @@
 """What validators offer, and how a handler acts on one of their metrics."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from camshaft.common.notices import warn
@@ -35,7 +35,7 @@ class Score:
     def check(self, run: Run, reader: str) -> None:
         """Refuse, before the first step, a name that surely nothing will report. `reader` names the handler."""
         offers = _offers(run)
-        if not offers:
+        if not self.schedules(run):
             raise ValueError(
                 f"{reader} reads {self.metric!r} after each validation, but there is none. Attach Validate, "
                 "or give your own validator an offered_scores() method."
@@ -50,7 +50,7 @@ class Score:
 
     def schedules(self, run: Run) -> list[Every]:
         """Return the schedules on which the metric is read."""
-        return [offer.when for offer in _sources(run, self.metric) or _offers(run)]
+        return [offer.when for offer in _sources(run, self.metric) or _validators(run)]
 
     def read(self, run: Run, reader: str) -> float | None:
         """Return the value if a validation measured it in this iteration, and otherwise None."""
@@ -58,6 +58,8 @@ class Score:
         if not state.validation:
             return None
         own = _sources(run, self.metric)
+        if not own and _are_of_the_training(state.validation):
+            return None
         if own and not any(offer in _sources(run, name) for offer in own for name in state.validation):
             return None
         value: Any = (state.validation if own else state.metrics).get(self.metric)
@@ -93,8 +95,21 @@ def _offers(run: Run) -> list[Scores]:
     return [handler.offered_scores() for handler in run.handlers_with("offered_scores")]
 
 
+def _validators(run: Run) -> list[Scores]:
+    """A metric that no offer covers is read after each validation, and not after a report on the training batches."""
+    return [offer for offer in _offers(run) if not offer.names or not _are_of_the_training(offer.names)]
+
+
+def _are_of_the_training(names: Iterable[str]) -> bool:
+    return all(name.startswith("train/") for name in names)
+
+
 def _sources(run: Run, metric: str) -> list[Scores]:
-    """The validator that lists the metric, or else those under whose prefix it stands."""
+    """The validator that lists the metric, or else those under whose prefix or listed name it stands."""
     offers = _offers(run)
     listing = [offer for offer in offers if metric in offer.names]
-    return listing or [offer for offer in offers if offer.prefix and metric.startswith(offer.prefix)]
+    return listing or [offer for offer in offers if metric.startswith(_beginnings(offer))]
+
+
+def _beginnings(offer: Scores) -> tuple[str, ...]:
+    return (offer.prefix,) if offer.prefix else tuple(f"{name}/" for name in offer.names if name.startswith("train/"))

@@ -132,21 +132,22 @@ def _is_normalized(weights: Tensor, samples: int | None) -> bool:
 
 def call_and_count(
     function: Callable[[Any, Any], Any], prediction: Any, target: Any, batch: Any
-) -> tuple[Any, Callable[[Any], float | None]]:
+) -> tuple[Any, Callable[[Any], Number | None]]:
     """Call a metric's function under `no_grad`.
 
     Return its result, and a function that gives the count of any mean in that, or None if it cannot be read.
+    A count that only the device knows stays there, as a tensor.
     """
     recorder = Recorder()
     recorder.begin(prediction)
     with torch.no_grad(), recorder:
         result = function(prediction, target)
 
-    def count_of(mean: Any) -> float | None:
+    def count_of(mean: Any) -> Number | None:
         mean = recorder.numbers.get(mean) if isinstance(mean, float) else mean
         parts = parts_of(mean, lambda: _samples_of(batch)) if isinstance(mean, Tensor) else []
         count = None if any(map(_is_unknown, parts)) else _main_count(parts, mean)
-        return None if count is None else float(count)
+        return count if count is None or (isinstance(count, Tensor) and not count.is_cpu) else float(count)
 
     return result, count_of
 

@@ -15,7 +15,7 @@ class Message:
     | `run_started` | `run_id`, `resumed`, `resumed_from`, `rewound_from`, `total_steps`, `params`, `tags` and more |
     | `params` | settings that are known only after the first step |
     | `training_step` | `epoch`, `train/loss`, `train/lr` and the other training metrics |
-    | `training_metrics` | numbers from `state.metrics` that were set between two reports |
+    | `training_metrics` | numbers from `state.metrics` that were set between two reports; those of `TrainMetrics` |
     | `validation` | the validation metrics |
     | `checkpoint` | `path`, `score`, `best` |
     | `run_ended` | `status`, `reason`, `urgent` |

@@ -121,8 +121,8 @@ class Contents:
         """Raise on all ranks if anything could not be saved. It copies nothing. Collective."""
         state, problem = self.run.state, None
         weights = {k: v for k, v in weights_of(state.model).items() if not (isinstance(v, Tensor) and is_lazy(v))}
-        states = {key: holder.state_dict() for key, holder in self.holders().items()}
         try:
+            states = {key: holder.state_dict() for key, holder in self.holders().items()}
             codec.encode({**states, **self._optimizer_states(), "model": weights}, lambda tensor, path: None)
         except CheckpointError as error:
             problem = str(error)
