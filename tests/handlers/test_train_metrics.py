@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from camshaft import CheckpointError, Engine, Events, Every, Loss, TrainStep, adopt
+from camshaft import Alternate, CheckpointError, Engine, Events, Every, Loss, TrainStep, adopt
 from camshaft.ensemble import RolloutStep
 from camshaft.handlers import (
     Accumulate,
@@ -29,9 +29,9 @@ from camshaft.handlers import (
     Validate,
 )
 from camshaft.handlers.validate import held, train_metrics
-from camshaft.kit import run_of
 from tests.distributed.cases_metrics import Total
 from tests.distributed.cases_train_metrics import SAMPLES, assert_reports, classifier, every_kind, plain_reports
+from tests.steps.test_alternate import weight_steps
 from tests.support import (
     Recorder,
     Weight,
@@ -250,19 +250,12 @@ def test_an_adopted_step_returns_its_prediction_and_target(window):
 
 def test_steps_that_take_turns_are_measured_apart():
     def engine():
-        engine, _ = weight_engine()
-        engine.state.window.turn, run_of(engine).step.turns = "", {"odd": 1, "even": 1}
-
-        @engine.on(Events.ITERATION_STARTED)
-        def take_turns():
-            engine.state.window.turn = ["even", "odd"][engine.state.iteration % 2]
-
-        return engine
+        return Engine(Alternate(weight_steps("odd", "even")))
 
     both = [TrainMetrics({"seen": Seen()}, step=step) for step in ("odd", "even")]
     metrics = engine().attach(*both).run([targets(each) for each in range(1, 6)]).metrics
     assert (metrics["train/odd/seen"], metrics["train/even/seen"]) == ([1, 3, 5], [2, 4])
-    with pytest.raises(ValueError, match="step of TrainMetrics must be one of odd, even, not None"):
+    with pytest.raises(ValueError, match=r"odd and even cannot be mixed.*a step="):
         engine().attach(TrainMetrics({"seen": Seen()}))
 
 
@@ -450,7 +443,7 @@ def test_bad_input_is_refused_by_name():
         (TypeError, "dict by name", lambda: TrainMetrics([im.Accuracy()])),
         (TypeError, "must be an Every", lambda: TrainMetrics(mean, 10)),
         (ValueError, "train/lr is reported already", lambda: TrainMetrics({"lr": mean_target})),
-        (ValueError, "cannot be aimed at 'critic'", lambda: weight_engine(TrainMetrics(mean, step="critic"))),
+        (ValueError, "there is none", lambda: weight_engine(TrainMetrics(mean, step="critic"))),
         (ValueError, "both would report train/mean", lambda: weight_engine(TrainMetrics(mean), TrainMetrics(mean))),
         (
             ValueError,

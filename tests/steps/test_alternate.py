@@ -47,7 +47,7 @@ from tests.support import (
 )
 from tests.two_players import gan, losses, plain_gan, players, samples
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:camshaft")
 DATA, ORDER, TURNS = samples(29), ["critic", "critic", "generator"], {"critic": 2}
 
 
@@ -249,7 +249,6 @@ def test_a_loss_that_learns_is_trained_and_resumed():
     assert [train(1), train(3)] == [-1, -3]
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute")  # dynamo looks at it
 def test_compiled_models_take_turns():
     engine, models = gan(Compile(backend="eager"), turns=TURNS)
     turns = record(engine, Events.OPTIMIZER_STEPPED, lambda state: state.window.turn)

@@ -30,6 +30,7 @@ class Tally:
     """Gives one process's values on any ranks. Make one on every rank for each pass over the data.
 
     A labelled result, such as one lead time's, counts under its label and in the whole.
+    One labelled "a/b" counts under "a/b" and "a", and not in the whole.
     """
 
     def __init__(self, metrics: Mapping[str, Any], state: State) -> None:
@@ -86,7 +87,7 @@ class Tally:
         results: dict[str, Any] = dict(self._means.over_ranks(self._state.layout))
         if self._has_metrics:
             prefixes = Exchange(self._state).run(self._own_prefixes)
-            sets = {prefix: self._set_of(prefix) for own in prefixes for prefix in own}
+            sets = {prefix: self._set_of(prefix) for own in prefixes for prefix in own} or self._sets
             for prefix, metrics in sets.items():
                 for name, value in metrics.compute().items():
                     results.update(flattened(prefix + name, value))

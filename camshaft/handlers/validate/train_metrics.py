@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from camshaft import Engine, Events, Every, Handler, Phase, on
-from camshaft.kit import Attachment, Run, Scores, check_choice, check_when, same_on_all_ranks, warn
+from camshaft.kit import Attachment, Run, Scores, check_when, same_on_all_ranks, warn
 
 from . import held
 from .copying import keeps_its_own_sums, own_copy
@@ -80,11 +80,8 @@ class TrainMetrics(Handler):
         self._unlogged: set[str] = set()
 
     def on_attach(self, attachment: Attachment) -> None:
-        turns = list(getattr(attachment.run.step, "turns", ()))
-        if turns:
-            check_choice("The step of TrainMetrics", self.step, turns)
-        elif self.step is not None:
-            raise ValueError(f"This engine has one step, so TrainMetrics cannot be aimed at {self.step!r}. Omit step=.")
+        if len(steps := attachment.aim(self.step)) > 1:
+            raise ValueError(f"The outputs of {' and '.join(steps)} cannot be mixed. Give {self.name} a step=.")
         attachment.claim(*(f"report {name}" for name in self._names))
         attachment.wrap_passes(self._note_pass)
         self._run = attachment.run
@@ -154,7 +151,7 @@ class TrainMetrics(Handler):
         self._held.take()
 
     def _is_its_turn(self) -> bool:
-        return self.step is None or getattr(self._run.state.window, "turn", "") == self.step
+        return self.step in (None, self._run.state.window.turn)
 
     def _add(self, outputs: list[held.Output]) -> None:
         if outputs and self._period is not None:
