@@ -20,7 +20,8 @@ class Message:
     | `checkpoint` | `path`, `score`, `best` |
     | `run_ended` | `status`, `reason`, `urgent` |
 
-    Any other topic is the user's, and its values are numbers, text or figures.
+    Any other topic is the user's, and its values are what `EventBus.publish` takes. A vector or a matrix
+    arrives as lists, and an image as an object that has `savefig`, like a figure.
     """
 
     topic: str

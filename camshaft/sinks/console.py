@@ -1,5 +1,6 @@
 """Progress on the terminal."""
 
+import re
 import sys
 from collections.abc import Mapping
 from numbers import Real
@@ -9,7 +10,7 @@ from camshaft.common.credentials import scrub
 from camshaft.common.notices import printable
 from camshaft.common.options import check_positive
 from camshaft.sinks.base import Message, Sink
-from camshaft.sinks.values import is_figure
+from camshaft.sinks.values import is_figure, shape_of
 
 _ENDINGS = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "stopped"}
 
@@ -79,7 +80,7 @@ class ConsoleSink(Sink):
         if self._bar is None:
             self._print(f"{self._position(message.step)}  {_describe(message.values)}  {left}".rstrip())
         else:
-            brief = {k: v for k, v in message.values.items() if k in ("epoch", "train/loss", "train/lr")}
+            brief = _brief(message.values)
             self._bar.show(message.step, f"{self._position(message.step)}  {left}  {_describe(brief)}")
 
     def _time_left(self, first: Message, latest: Message) -> str:
@@ -143,6 +144,15 @@ class _Bar:
         self._progress.stop()
 
 
+def _brief(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What fits beside the bar. A run of several steps in turn has a loss for each, and no `train/loss`."""
+    if "train/loss" in values:
+        return {name: value for name, value in values.items() if name in ("epoch", "train/loss", "train/lr")}
+    losses = {name: value for name, value in values.items() if re.fullmatch("train/.+/loss", str(name))}
+    shown = {name: value for name, value in values.items() if name == "epoch" or (name == "train/lr" and not losses)}
+    return shown | {name.removeprefix("train/"): value for name, value in losses.items()}
+
+
 def _describe(values: Mapping[str, Any]) -> str:
     return "  ".join(f"{_one_line(name)} {_format(value)}" for name, value in values.items())
 
@@ -156,6 +166,8 @@ def _format(value: Any) -> str:
         return str(value)
     if isinstance(value, Real):
         return f"{float(value):.5g}"
+    if len(shape := shape_of(value)) > 1:
+        return f"(a {' x '.join(map(str, shape))} matrix)"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_format, value[:20]))}{', ...' if len(value) > 20 else ''}]"
     return "(a figure)" if is_figure(value) else scrub(str(value))

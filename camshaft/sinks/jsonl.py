@@ -17,7 +17,8 @@ from camshaft.common.notices import notify
 from camshaft.common.paths import local_path
 from camshaft.sinks.appender import Appender
 from camshaft.sinks.base import Message, Sink
-from camshaft.sinks.values import file_name, is_figure, render
+from camshaft.sinks.pictures import draw_matrix
+from camshaft.sinks.values import file_name, is_figure, read_file, render, shape_of
 
 _METRIC_TOPICS = ("training_step", "training_metrics", "validation")
 
@@ -54,7 +55,7 @@ class JsonlSink(Sink):
             line: dict[str, Any] = {"topic": message.topic, "step": message.step, "time": message.time}
             for key, value in values.items():
                 name = f"{message.topic}/{key}" if key in line else str(key)
-                line[name] = self._save_figure(name, value) if is_figure(value) else _plain(value)
+                line |= {name: _plain(value)} if type(value) is float else self._entries(name, value)
             self._file.write(json.dumps(line).encode() + b"\n")
         finally:
             if message.topic == "run_ended":
@@ -118,12 +119,20 @@ class JsonlSink(Sink):
             file.seek(stretch)
             file.writelines(scattered)
 
-    def _save_figure(self, name: str, figure: Any) -> str:
-        image = render(figure)
-        digest = hashlib.sha256(image).hexdigest()[:16]
-        relative = Path(f"{self.path.stem}_figures", f"{file_name(name)}-{digest}.png")
+    def _entries(self, name: str, value: Any) -> dict[str, Any]:
+        if is_figure(value):
+            return {name: self._save("figures", name, "png", render(value))}
+        if file := read_file(value):
+            return {name: self._save("files", name, *file)}
+        if len(shape_of(value)) > 1:
+            return {name: _plain(value), f"{name}/picture": self._save("figures", name, "png", draw_matrix(value))}
+        return {name: _plain(value)}
+
+    def _save(self, kind: str, name: str, suffix: str, data: bytes) -> str:
+        digest = hashlib.sha256(data).hexdigest()[:16]
+        relative = Path(f"{self.path.stem}_{kind}", f"{file_name(name)}-{digest}.{suffix}")
         (self.path.parent / relative.parent).mkdir(exist_ok=True)
-        (self.path.parent / relative).write_bytes(image)
+        (self.path.parent / relative).write_bytes(data)
         return relative.as_posix()
 
 

@@ -3,13 +3,14 @@
 import json
 import os
 import struct
+from pathlib import Path
 from typing import Any
 
 from camshaft.common.credentials import scrub, scrub_settings
 from camshaft.common.options import import_extra
 from camshaft.common.paths import local_path
 from camshaft.sinks.base import Message, Sink
-from camshaft.sinks.values import encodable, file_name, sort_values
+from camshaft.sinks.values import encodable, file_name, sort_values, step_path
 
 
 class TensorBoardSink(Sink):
@@ -66,6 +67,18 @@ class TensorBoardSink(Sink):
             self._add_histogram(encodable(name), counts, message)
         for name, image in contents.figures.items():
             self._add_png(encodable(name), image, message)
+        for name, (suffix, data) in contents.files.items():
+            self._add_file(encodable(name), suffix, data, message)
+
+    def _add_file(self, name: str, suffix: str, data: bytes, message: Message) -> None:
+        """An event file cannot hold a file, so a copy lies beside it."""
+        copy = Path(self._writer.get_logdir(), "files", step_path(name, message.step, suffix))
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(data)
+        if data.startswith(b"\x89PNG"):
+            self._add_png(name, data, message)
+        else:
+            self._add_text(name, str(copy), message)
 
     def _add_text(self, name: str, text: str, message: Message) -> None:
         # TensorBoard renders Markdown, in which an indented block is shown as it is.

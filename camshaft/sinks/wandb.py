@@ -1,5 +1,6 @@
 """Messages as a Weights & Biases run."""
 
+import glob
 import html
 import tempfile
 import threading
@@ -12,7 +13,7 @@ from camshaft.common.notices import notify
 from camshaft.common.options import import_extra
 from camshaft.common.paths import local_path
 from camshaft.sinks.base import Message, Sink
-from camshaft.sinks.values import encodable, sort_values
+from camshaft.sinks.values import encodable, sort_values, step_path
 
 # W&B's own step must grow with each call and across resumes, or it drops the values. Ours is a metric.
 _AXIS = "trainer/step"
@@ -78,6 +79,12 @@ class WandbSink(Sink):
             row[name] = self._wandb.Histogram(np_histogram=bins) if len(counts) <= _MOST_BINS else counts
         for name, text in contents.texts.items():
             row[name] = self._wandb.Html(f"<pre>{html.escape(scrub(text))}</pre>", data_is_not_path=True)
+        for name, (suffix, data) in contents.files.items():
+            row[name] = f"files/{step_path(name, message.step, suffix)}"
+            copy = Path(self._run.dir, row[name])
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(data)
+            self._run.save(glob.escape(str(copy)), base_path=self._run.dir, policy="now")
         if not contents.figures:
             self._run.log({**row, _AXIS: message.step})
             return

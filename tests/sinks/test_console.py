@@ -45,6 +45,12 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(total):
     assert shown.endswith("stopped at step 5: reached max_steps\n")
 
 
+def test_the_bar_shows_the_loss_of_each_of_several_steps():
+    values = {"epoch": 1, "train/critic/loss": 0.5, "train/generator/loss": 2.0, "train/critic/penalty": 7.0}
+    feed(ConsoleSink(screen := Terminal()), started("a"), Message("training_step", 1, values), ended(1))
+    assert "epoch 1  critic/loss 0.5  generator/loss 2" in screen.getvalue() and "penalty" not in screen.getvalue()
+
+
 @pytest.mark.parametrize("screen", [io.StringIO, Terminal])
 def test_text_stays_text(screen):
     output = screen()

@@ -8,11 +8,14 @@ from pathlib import Path
 import pytest
 
 from camshaft.sinks import Message, TensorBoardSink, WandbSink
+from camshaft.sinks.pictures import draw_matrix
 from tests.sinks.messages import ended, feed, figure, started, steps
 
 
 def train_and_resume(sink):
-    mine = Message("mine", 8, {"sample": "<b>hi</b>", "plot": figure(), "ranks": [1, 5, 2], "score": 3})
+    Path("table.csv").write_text("a,b")
+    values = {"sample": "<b>hi</b>", "plot": figure(), "ranks": [1, 5, 2], "score": 3}
+    mine = Message("mine", 8, {**values, "confusion": [[3, 0], [1, 2]], "table": Path("table.csv")})
     feed(sink, started("abc", params={"lr": 0.1, "password": "hunter2"}), *steps(1, 6), ended(6, "KILLED"))
     feed(sink, started("abc", 4, resumed=True), *steps(5, 8, offset=1), mine, ended(8))
 
@@ -27,6 +30,11 @@ def test_tensorboard_continues_after_a_resume():
     assert [point.value for point in losses] == pytest.approx([1 / n + (n > 4) for n in range(1, 9)])
     assert events.Histograms("ranks")[0].histogram_value.bucket == [1, 5, 2]
     assert events.Images("plot")[0].width == 100
+    assert events.Images("confusion")[0].encoded_image_string == draw_matrix([[3, 0], [1, 2]])
+    assert (
+        Path(events.Tensors("table/text_summary")[0].tensor_proto.string_val[0].decode().strip()).read_text() == "a,b"
+    )
+    assert Path("board/abc/files/table/step_00000008.csv").read_text() == "a,b"
     assert events.Tensors("sample/text_summary")[0].tensor_proto.string_val == [b"    <b>hi</b>"]
     params = events.Tensors("run/params/text_summary")[0].tensor_proto.string_val[0]
     assert json.loads(params) == {"lr": 0.1, "password": "***"}
@@ -72,6 +80,9 @@ def test_wandb_continues_after_a_resume(monkeypatch, tmp_path):
     assert (rows[-1]["score"], rows[-1]["ranks.values"]) == (3, [1, 5, 2])
     media = files[-1].parent / "files"
     assert (media / rows[-1]["plot.path"]).read_bytes().startswith(b"\x89PNG")
+    assert (media / rows[-1]["confusion.path"]).read_bytes() == draw_matrix([[3, 0], [1, 2]])
+    assert (media / rows[-1]["table"]).read_text() == "a,b"
+    assert rows[-1]["table"] in [file.path for record in records for file in record.files.files]
     assert "&lt;b&gt;hi" in (media / rows[-1]["sample.path"]).read_text()
     config = {item.key: json.loads(item.value_json) for record in records for item in record.config.update}
     assert (config["lr"], config["password"]) == (0.1, "***")
