@@ -10,8 +10,9 @@ from camshaft.kit import Score, check_integer, check_positive, run_of
 class EarlyStopping(Handler):
     """End the run after `patience` validations in a row that fail to beat the best by over `min_delta`.
 
-    NaN is never the best, and uses up patience. With `should_stop(step, score)`, that function
-    decides instead; if it has a `state_dict`, that is saved.
+    `metric` is one that `Validate` or a watched evaluator reports. NaN is never the best, and uses up
+    patience. With `should_stop(step, score)`, that function decides instead; if it has a
+    `state_dict`, that is saved.
     """
 
     shared_state = True
@@ -48,7 +49,7 @@ class EarlyStopping(Handler):
         if not run_of(engine).state.resumed:
             self.best, self._misses, self._rule_said_stop = None, 0, False
 
-    @on(Events.STARTED | Events.ITERATION_COMPLETED, phase=Phase.DECIDE)
+    @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.DECIDE)
     def decide(self, engine: Engine) -> None:
         run = run_of(engine)
         if (score := self._score.read(run, self.name)) is None:

@@ -1,7 +1,7 @@
 """What validators offer, and how a handler acts on one of their metrics."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from camshaft.common.notices import warn
@@ -12,15 +12,19 @@ from camshaft.kit.run import Run
 
 
 class Scores(NamedTuple):
-    """What a validator's `offered_scores()` returns."""
+    """What a validator's `offered_scores()` returns. One that stands for several validators returns a list."""
 
-    #: The metrics that it passes to `Run.report_validation`, such as "valid/loss", and its schedule.
+    #: The metrics that it passes to `Run.report_validation`, such as "valid/loss", and its schedule if it knows that.
     names: Sequence[str]
-    when: Every
+    when: Every | None
     #: What its names begin with, such as "valid/", if it may also report some that it cannot list.
     prefix: str | None = None
     #: With a prefix: whether only a listener, and not the validator itself, could add such a name.
     complete: bool = False
+    #: It is called before the first step, with each metric that a handler may read after this validator has run.
+    on_check: Callable[[str], None] | None = None
+    #: False if it measures the model's own weights although a handler such as `EMA` offers others.
+    averaged: bool = True
 
 
 class Score:
@@ -38,7 +42,7 @@ class Score:
         if not offers:
             raise ValueError(
                 f"{reader} reads {self.metric!r} after each validation, but there is none. Attach Validate, "
-                "or give your own validator an offered_scores() method."
+                "watch an ignite evaluator with EventBus.watch, or give your own validator an offered_scores() method."
             )
         names = [name for offer in offers for name in offer.names]
         listening = [listener.handler for listener in run.listeners()]
@@ -47,20 +51,35 @@ class Score:
         possible = self.metric.startswith(beginnings) or any(own is None or self.metric in own for own in declared)
         if self.metric not in names and not possible:
             raise self._unknown(reader, names)
+        for offer in _sources(run, self.metric) or [offer for offer in offers if offer.when] or offers:
+            if offer.on_check is not None:
+                offer.on_check(self.metric)
 
     def schedules(self, run: Run) -> list[Every]:
-        """Return the schedules on which the metric is read."""
-        return [offer.when for offer in _sources(run, self.metric) or _offers(run)]
+        """Return the schedules on which the metric is read, or none if it may come from a validator without one."""
+        sources = _sources(run, self.metric)
+        if any(offer.when is None for offer in sources):
+            return []
+        return [offer.when for offer in sources or _offers(run) if offer.when]
+
+    def is_of_averages(self, run: Run) -> bool:
+        """Return whether the latest value was measured on the averaged weights, if the run has any."""
+        return all(offer.averaged for offer in _sources(run, self.metric) or _offers(run))
 
     def read(self, run: Run, reader: str) -> float | None:
-        """Return the value if a validation measured it in this iteration, and otherwise None."""
+        """Return the value if a validation measured it on this event, and otherwise None.
+
+        Call it on all ranks, at Phase.DECIDE or later of STARTED, ITERATION_COMPLETED and EPOCH_COMPLETED.
+        """
         state = run.state
-        if not state.validation:
+        if not state.validation or not (scores := run.new_scores):
             return None
         own = _sources(run, self.metric)
-        if own and not any(offer in _sources(run, name) for offer in own for name in state.validation):
+        # A validator with no schedule tells its names only when it first reports.
+        awaited = [offer for offer in own if offer.when is None and not offer.names]
+        if own and self.metric not in scores and (awaited or not _has_reported(run, own, scores)):
             return None
-        value: Any = (state.validation if own else state.metrics).get(self.metric)
+        value: Any = (scores if own else state.metrics).get(self.metric)
         if value is None:
             if state.iteration or own:  # before the first step there are no training metrics
                 run.stop_and_raise(self._unknown(reader, list(state.metrics)))
@@ -90,7 +109,13 @@ class Score:
 
 
 def _offers(run: Run) -> list[Scores]:
-    return [handler.offered_scores() for handler in run.handlers_with("offered_scores")]
+    offered = [handler.offered_scores() for handler in run.handlers_with("offered_scores")]
+    return [offer for each in offered for offer in ([each] if isinstance(each, Scores) else each)]
+
+
+def _has_reported(run: Run, validators: list[Scores], scores: dict[str, Any]) -> bool:
+    own = {(tuple(offer.names), offer.prefix) for offer in validators}
+    return any((tuple(offer.names), offer.prefix) in own for name in scores for offer in _sources(run, name))
 
 
 def _sources(run: Run, metric: str) -> list[Scores]:

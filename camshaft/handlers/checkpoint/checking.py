@@ -31,6 +31,13 @@ def check_schedules(run: Run, score: Score, saved_when: Every, name: str) -> Non
             )
 
 
+def scored_within_a_window(score: Score, name: str) -> ValueError:
+    return ValueError(
+        f"{score.metric} was measured while gradients were being accumulated, when {name} cannot save the weights "
+        "that it belongs to. Run the evaluator on Events.OPTIMIZER_STEPPED(every=...) or on EPOCH_COMPLETED."
+    )
+
+
 def is_rate_search(run: Run) -> bool:
     """Whether ignite's rate finder drives the engine. It undoes the search afterwards, but not on disk."""
     return any(listener.label.startswith("FastaiLRFinder.") for listener in run.listeners())

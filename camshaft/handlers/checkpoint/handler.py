@@ -88,6 +88,7 @@ class Checkpoint(Handler):
         self._demanded_in, self._change = -1, Change()
         self._saved: tuple[Any, ...] | None = None
         self._scores: tuple[int, dict[str, float]] = -1, {}
+        self._scored_averages = True
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), **asdict(self._retention), "resume_once": self.resume_once or None}
@@ -162,6 +163,8 @@ class Checkpoint(Handler):
             return
         run.resume(progress, run_id or run.id, rewound_from)
         self._saved, self._scores = self._moment(), (state.step, choice.reader.manifest.scores)
+        had_averages = self._score is not None and choice.reader.has("ema")
+        self._scored_averages = not had_averages or choice.reader.manifest.scored_weights == "ema"
         best_step = on_first_rank(state.layout, lambda: self._folder.best_step(self._ranked_by()))
         run.resumed_from = telling.description(self._folder, choice.reader.manifest, self.score, best_step)
         if state.layout.rank == 0:
@@ -170,16 +173,20 @@ class Checkpoint(Handler):
     def _ranked_by(self) -> list[str] | None:
         return None if self.score is None else [self.score, self.mode]
 
-    @on(Events.STARTED | Events.ITERATION_COMPLETED, phase=Phase.MEASURE)
+    @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.MEASURE)
     def note_scores(self, engine: Engine) -> None:
-        state = self._run.state
-        if state.validation:
-            scores = plain_numbers(state.validation)
-            if self._score is not None and (score := self._score.read(self._run, self.name)) is not None:
-                scores[self._score.metric] = score
-                self._due = True  # before the first step too
-            self._scores = state.step, {name: value for name, value in scores.items() if math.isfinite(value)}
-            self._saved = None
+        run, state = self._run, self._run.state
+        if not state.validation or not run.new_scores:
+            return
+        scores = (self._scores[1] if self._scores[0] == state.step else {}) | plain_numbers(run.new_scores)
+        if self._score is not None and (score := self._score.read(run, self.name)) is not None:
+            if state.window.is_open:
+                run.stop_and_raise(checking.scored_within_a_window(self._score, self.name))
+                return
+            scores[self._score.metric], self._scored_averages = score, self._score.is_of_averages(run)
+            self._due = True  # before the first step too
+        self._scores = state.step, {name: value for name, value in scores.items() if math.isfinite(value)}
+        self._saved = None
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.SAVE)
     def save_after_window(self, engine: Engine) -> None:
@@ -250,7 +257,7 @@ class Checkpoint(Handler):
             ranks=self._contents.ranks(),
             scores=self._scores[1] if self._scores[0] == step else {},
             ranked_by=self._ranked_by(),
-            scored_weights="ema" if snapshot.has("ema") else "raw",
+            scored_weights="ema" if snapshot.has("ema") and self._scored_averages else "raw",
             files={},
         )
         self._writer.prepare(snapshot, manifest)

@@ -3,19 +3,20 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from ignite.engine import Engine as IgniteEngine
 
 from camshaft import Engine, Events, Every, Handler, Phase, on
-from camshaft.kit import Attachment, Means, Run, check_when, run_of, same_on_all_ranks
+from camshaft.kit import Attachment, Means, Run, Scores, check_when, run_of, same_on_all_ranks, warn
 from camshaft.sinks import Message, Sink
 
 from .dispatch import Dispatcher
 from .divergence import DivergenceCheck
-from .summary import first_update, introduction, optimizer_options, outcome, plain
+from .evaluators import Evaluators
+from .published import for_sinks
+from .summary import first_update, introduction, optimizer_options, outcome
 from .unreported import Unreported
-from .watching import Watcher
 
 _SMOOTHING = 0.98
 
@@ -51,7 +52,10 @@ class EventBus(Handler):
         self._run: Run | None = None
         self._batch_known = False
         self._unreported = Unreported()
-        self._watchers: list[Watcher] = []
+        self._evaluators = Evaluators()
+        self._unshowable: set[str] = set()
+        #: What sinks have learnt of the model. It is saved, since a resumed run may have no batch left to show it.
+        self._model_notes: dict[str, Any] = {}
         self._divergence = DivergenceCheck()
         #: The optimizers' options as they are logged, and as they were when the run last stopped.
         self._options: dict[str, Any] = {}
@@ -64,11 +68,21 @@ class EventBus(Handler):
         self._dispatcher.subscribers.setdefault(topic, []).append(fn)
 
     def publish(self, topic: str, values: Mapping[str, Any]) -> None:
-        """Send numbers, text or matplotlib figures at the current step, also before or after the run."""
+        """Send values to the sinks at the current step, also before or after the run.
+
+        Args:
+            topic: A word of your own, by which subscribers choose messages.
+            values: By name: numbers, text, vectors, matrices, figures, PIL images, image tensors (a batch
+                becomes a grid), files given as a `Path`, and lists or dicts of numbers and text.
+
+        Raises:
+            TypeError: If no sink could show a value. Nothing is sent then.
+        """
         if topic in ("run_started", "run_ended", "checkpoint") or not isinstance(values, Mapping):
             raise ValueError("publish takes a topic of your own and a dict, such as publish('test', {'test/f1': 0.9}).")
         run = self._run
-        message = Message(topic, run.state.step if run else 0, {name: plain(value) for name, value in values.items()})
+        shown = {name: for_sinks(name, value) for name, value in values.items()}
+        message = Message(topic, run.state.step if run else 0, shown)
         reopens = run is not None and not run.is_active and not self._dispatcher.is_open
         if run is None or not reopens or self._last_ending is None:
             self._dispatcher.send(message)
@@ -80,25 +94,52 @@ class EventBus(Handler):
     def watch(self, evaluator: IgniteEngine, prefix: str = "valid") -> None:
         """Publish an ignite evaluator's metrics as `<prefix>/<name>` whenever it completes.
 
-        If it runs on the training data as well as on other data, the former's are `train_set/<name>`.
+        `EarlyStopping`, `Checkpoint(score=...)` and `Schedule(metric=...)` can read them by those names. For
+        that, run the evaluator on EPOCH_COMPLETED, ITERATION_COMPLETED or OPTIMIZER_STEPPED, on every rank.
+
+        Args:
+            evaluator: Your own ignite engine, which your own listener runs.
+            prefix: What the names begin with. If the evaluator runs on the training data as well as on
+                other data, its results on the training data are `train_set/<name>`.
         """
-        watcher = Watcher(prefix)
-        self._watchers.append(watcher)
+        watcher = self._evaluators.add(evaluator, prefix)
 
         def take_metrics() -> None:
             watcher.add(evaluator.state, self._run.state if self._run else None)
             if not self._dispatcher.is_open:  # otherwise with the next report, when all of this step's runs are known
-                for message in watcher.take():
+                for message in self._evaluators.take_messages():
                     self.publish(message.topic, message.values)
 
         evaluator.add_event_handler(Events.COMPLETED, take_metrics)
+
+    def offered_scores(self) -> list[Scores]:
+        """What the watched evaluators report."""
+        return self._evaluators.offers()
 
     def on_attach(self, attachment: Attachment) -> None:
         self._run = attachment.run
 
     def on_publish(self, topic: str, step: int, values: Mapping[str, Any]) -> None:
         """Take what another handler publishes. It is sent with the next report."""
-        self._queue.append(Message(topic, step, {name: plain(value) for name, value in values.items()}))
+        shown = {}
+        for name, value in values.items():
+            try:
+                shown[name] = for_sinks(name, value)
+            except TypeError as error:  # a metric that cannot be logged must not end the run
+                if name not in self._unshowable:
+                    self._unshowable.add(name)
+                    warn(f"{error} It is left out of the sinks.")
+        self._queue.append(Message(topic, step, shown))
+
+    @on(Events.STARTED, phase=Phase.SEED)
+    def find_evaluators(self, engine: Engine) -> None:
+        self._evaluators.start(run_of(engine))
+
+    # Before VALIDATE, whose collectives a rank that evaluates alone would miss.
+    @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.AGREE)
+    def take_scores(self, engine: Engine) -> None:
+        if self._evaluators.wanted:
+            self._evaluators.settle()
 
     @on(Events.STARTED, phase=Phase.SYNC)
     def open(self, engine: Engine) -> None:
@@ -114,6 +155,9 @@ class EventBus(Handler):
             for name, value in optimizer_options(run.state).items()
         }
         self._last_start = introduction(run, self._options)
+        for sink in self.sinks if run.state.layout.rank == 0 else ():
+            if hasattr(type(sink), "watch_model"):
+                run.state.run_contexts.enter_context(cast(Any, sink).watch_model(run.state, self._model_notes))
         run.state.run_contexts.enter_context(self._reporting(run))
 
     @contextmanager
@@ -184,6 +228,7 @@ class EventBus(Handler):
     @on(Events.RUN_ENDING, phase=Phase.SAVE)
     def check_weights(self, engine: Engine) -> None:
         self._divergence.check(run_of(engine))
+        self._evaluators.finish()
 
     def _summarize(self, run: Run) -> None:
         state = run.state
@@ -210,8 +255,8 @@ class EventBus(Handler):
     @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.REPORT)
     @on(Events.RUN_ENDING, phase=Phase.REPORT)
     def report(self, engine: IgniteEngine) -> None:
-        for watcher in self._watchers:
-            self._queue += watcher.take()
+        if self._evaluators.watchers:
+            self._queue += self._evaluators.take_messages()
         while self._queue:
             self._dispatcher.send(self._queue.pop(0))
 
@@ -222,6 +267,8 @@ class EventBus(Handler):
             "steps": self._steps,
             "smoothed": self._smoothed,
             "unreported": self._unreported.saved(),
+            "evaluators": self._evaluators.saved(),
+            "model_notes": self._model_notes,
             "options": self._options,
             "options_at_stop": optimizer_options(run.state) if run else self._options_at_stop,
         }
@@ -229,4 +276,6 @@ class EventBus(Handler):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._losses, self._steps, self._smoothed = Means(state["losses"]), state["steps"], state["smoothed"]
         self._unreported.load(state.get("unreported", {}))
+        self._evaluators.load(state.get("evaluators", {}))
+        self._model_notes.update(state.get("model_notes", {}))
         self._options, self._options_at_stop = state.get("options", {}), state.get("options_at_stop", {})
