@@ -3,7 +3,8 @@
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any, Literal
 
@@ -11,12 +12,15 @@ from camshaft.common.credentials import scrub, scrub_settings, without_credentia
 from camshaft.common.notices import notify
 from camshaft.common.options import check_choice, check_flags, import_extra
 from camshaft.common.paths import local_path
+from camshaft.core.state import State
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.delivery import destination, process
 from camshaft.sinks.delivery.spool import DEFAULT_SPOOL, SpoolWriter
+from camshaft.sinks.model.recipe import Recipe
+from camshaft.sinks.model.source import check_factory
 from camshaft.sinks.provenance import GitQuery, source_tags
 from camshaft.sinks.system import SystemMonitor
-from camshaft.sinks.values import file_name, sort_values
+from camshaft.sinks.values import sort_values, step_path
 
 _CHORE_SECONDS = 1.0
 _SAMPLE_SECONDS = 10.0
@@ -38,8 +42,11 @@ class MLflowSink(Sink):
         spool_dir: Where messages wait.
         parent_run_id: The MLflow run to nest this one under.
         tags: Further tags.
-        log_model: Upload the "best" or the "last" checkpoint's weights when training finishes.
+        log_model: When training finishes, make the "best" or the "last" checkpoint a logged model,
+            which has that step's validation metrics and can be registered.
         system_metrics: Log the machine's load every ten seconds. By default, if psutil is installed.
+        model_factory: A function that builds the untrained model, or a `functools.partial` of one.
+            Its code is logged with the weights, so that `mlflow.pyfunc.load_model` can predict.
     """
 
     def __init__(
@@ -54,6 +61,7 @@ class MLflowSink(Sink):
         tags: Mapping[str, Any] | None = None,
         log_model: Literal["best", "last"] | None = None,
         system_metrics: bool | None = None,
+        model_factory: Callable[[], Any] | None = None,
     ) -> None:
         if os.name != "posix":
             raise OSError("MLflowSink needs Linux or macOS. On Windows, use WSL or another sink.")
@@ -67,6 +75,10 @@ class MLflowSink(Sink):
         check_flags(system_metrics=system_metrics)
         if log_model is not None:
             check_choice("log_model", log_model, ("best", "last"))
+        if model_factory is not None:
+            if log_model is None:
+                raise ValueError("model_factory needs weights to load. Pass log_model='best' or 'last' as well.")
+            check_factory(model_factory)
         if tracking_uri is not None:
             destination.check_uri(tracking_uri)
         if system_metrics:
@@ -75,9 +87,36 @@ class MLflowSink(Sink):
         self._experiment, self._run_name, self._parent_run_id = experiment, run_name, parent_run_id
         self._tracking_uri = tracking_uri
         self._params, self._tags = dict(params or {}), dict(tags or {})
-        self._log_model = log_model
+        self._log_model, self._model_factory = log_model, model_factory
         self._system_metrics = system_metrics
+        self._recipe: Recipe | None = None
         self._run: _Run | None = None
+        #: MLflow's ids for the latest run, and camshaft's own.
+        self._ids: dict[str, str] = {}
+        self._own_id: str | None = None
+
+    @property
+    def run_id(self) -> str | None:
+        """MLflow's id of the current or the latest run. It is None until the sender has reached MLflow."""
+        return self._id("run_id")
+
+    @property
+    def model_uri(self) -> str | None:
+        """The logged model as `models:/<id>`, to load or register. It is None until the model has arrived."""
+        return self._id("model_uri")
+
+    def _id(self, name: str) -> str | None:
+        if self._run is not None:
+            self._run.sender.attend()
+            self._ids |= self._run.sender.ids
+        return self._ids.get(name)
+
+    def watch_model(self, state: State, notes: dict[str, Any]) -> AbstractContextManager[None]:
+        """Called by the bus as a run starts: check `model_factory`, and return a context that sees a real batch."""
+        if self._model_factory is None:
+            return nullcontext()
+        self._recipe = Recipe(self._model_factory, state, notes)
+        return self._recipe.watching()
 
     def receive(self, message: Message) -> None:
         run = self._run
@@ -87,13 +126,20 @@ class MLflowSink(Sink):
             raise RuntimeError("MLflowSink got a message outside a run. Send run_started first.")
         elif message.topic == "run_ended":
             self._run = None
-            run.end(message)
+            try:
+                run.end(message, self._recipe)
+            finally:
+                self._ids |= run.sender.ids
         else:
             run.add(message)
 
     def _start(self, message: Message) -> None:
         if self._run is not None:
             self.receive(Message("run_ended", message.step, {"status": "KILLED", "reason": "replaced"}))
+        if self._model_factory is not None and self._recipe is None:
+            raise ValueError(
+                "model_factory is checked against the trained model. Give this sink to the EventBus itself."
+            )
         values = message.values
         uri = destination.choose_uri(self._tracking_uri)
         header = {
@@ -107,6 +153,8 @@ class MLflowSink(Sink):
             "run_name": self._run_name,
             **destination.choose_run(uri, self._experiment, self._parent_run_id),
         }
+        if values["run_id"] != self._own_id:
+            self._own_id, self._ids = values["run_id"], {}
         monitor = self._monitor()
         try:
             spool = SpoolWriter(self.spool_dir, header)
@@ -141,11 +189,12 @@ class _Run:
         monitor: SystemMonitor | None,
         log_model: str | None,
     ) -> None:
-        self._spool, self._sender, self._monitor, self._log_model = spool, sender, monitor, log_model
+        self._spool, self.sender, self._monitor, self._log_model = spool, sender, monitor, log_model
         self._git = GitQuery()
         self._first_step = start.step
         self._step, self._time = start.step, start.time
         self._checkpoints: dict[str, str] = {}
+        self._validated: set[str] = set()
         self._next_chores = start.time + _CHORE_SECONDS
         self._next_sample = start.time + _SAMPLE_SECONDS
         # A rerun may have nothing left to train or save, and still owes MLflow the model.
@@ -162,12 +211,14 @@ class _Run:
             self._add_checkpoint(message)
         elif not self._spool.add_numbers(message.step, self._time, message.values):
             self._add_mixed(message)
+        if message.topic == "validation":
+            self._validated.update(map(str, message.values))
         if message.time >= self._next_chores:
             self._next_chores = message.time + _CHORE_SECONDS
-            self._sender.attend()
+            self.sender.attend()
             self._observe(message, last=False)
 
-    def end(self, message: Message) -> None:
+    def end(self, message: Message, recipe: Recipe | None) -> None:
         urgent = bool(message.values.get("urgent"))
         status = message.values.get("status", "FINISHED")
         try:
@@ -176,6 +227,11 @@ class _Run:
             model = self._model(trained) if status == "FINISHED" else None
             try:
                 self._observe(message, last=True)
+                if model is not None:
+                    self._spool.add_model(sorted(self._validated), recipe.finish() if recipe else None)
+            except KeyboardInterrupt:  # the model waits for a rerun, so that it is never logged without its code
+                model, urgent = None, True
+                raise
             finally:
                 self._spool.add_end(message.step, message.time, status, reason, model)
             deadline = time.monotonic() + (0 if urgent else process.PATIENCE)
@@ -183,7 +239,7 @@ class _Run:
                 time.sleep(0.1)
         finally:
             self._spool.close()
-            self._sender.finish(urgent=urgent)
+            self.sender.finish(urgent=urgent)
 
     def _observe(self, message: Message, *, last: bool) -> None:
         if tags := self._git.take(last_chance=last):
@@ -206,14 +262,15 @@ class _Run:
         contents = sort_values(message.values)
         self._spool.add_numbers(message.step, self._time, contents.numbers)
         files = {
-            ("figures", "png"): contents.figures,
-            ("text", "txt"): {name: scrub(text).encode() for name, text in contents.texts.items()},
-            ("histograms", "json"): {name: json.dumps(h).encode() for name, h in contents.histograms.items()},
+            "figures": {name: ("png", png) for name, png in contents.figures.items()},
+            "text": {name: ("txt", scrub(text).encode()) for name, text in contents.texts.items()},
+            "histograms": {name: ("json", json.dumps(each).encode()) for name, each in contents.histograms.items()},
+            "matrices": {name: ("json", json.dumps(each).encode()) for name, each in contents.matrices.items()},
+            "files": contents.files,
         }
-        for (folder, suffix), by_name in files.items():
-            for name, data in by_name.items():
-                inner = "/".join(map(file_name, name.split("/", 3)))
-                self._spool.add_file(f"{folder}/{inner}/step_{message.step:08}.{suffix}", data)
+        for folder, by_name in files.items():
+            for name, (suffix, data) in by_name.items():
+                self._spool.add_file(f"{folder}/{step_path(name, message.step, suffix)}", data)
 
     def _model(self, trained: bool) -> str | None:
         if self._log_model is None:

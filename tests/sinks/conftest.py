@@ -43,7 +43,7 @@ class InlineSender:
     """Runs the real sender inside the test at the run's end, which saves importing mlflow each time."""
 
     def __init__(self, segment, uri, folder=None):
-        self.segment, self.uri = segment, uri
+        self.segment, self.uri, self.ids = segment, uri, {}
         self.run_is_over = threading.Event()
         self.run_is_over.set()
 
@@ -53,6 +53,9 @@ class InlineSender:
         if not urgent:  # an urgent end stands for a node that could send nothing
             Sender(self.segment, self.uri, self).run()
         return not urgent
+
+    def tell(self, name, value):
+        self.ids[name] = value
 
     def say(self, text):
         assert "Cannot send" not in text, text

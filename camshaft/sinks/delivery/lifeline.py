@@ -32,6 +32,10 @@ class Lifeline:
     def progress(self) -> None:
         self._write("")
 
+    def tell(self, name: str, value: str) -> None:
+        """Give the parent one of MLflow's ids."""
+        self._write(f"\t{name}\t{value}")
+
     def say(self, text: str) -> None:
         with suppress(ValueError):  # a driver's error may quote the password outside its URI
             if password := urlsplit(os.environ.get("MLFLOW_TRACKING_URI", "")).password:

@@ -21,13 +21,15 @@ _RESTARTS = 3
 class SenderProcess:
     """The child that sends a run's spool, up to and including `segment`.
 
-    It writes an empty line for progress and any other line for the user. A byte on its standard
-    input tells it that the segment is complete.
+    It writes an empty line for progress, a line that begins with a tab for one of MLflow's ids, and
+    any other line for the user. A byte on its standard input tells it that the segment is complete.
     """
 
     def __init__(self, segment: Path, uri: str, folder: str | None = None) -> None:
         self._segment, self._uri, self._folder = segment, uri, folder or os.getcwd()
         self._restarts = 0
+        #: "run_id" and "model_uri", once the sender has told them.
+        self.ids: dict[str, str] = {}
         self._start()
 
     def _start(self) -> None:
@@ -111,7 +113,11 @@ class SenderProcess:
                 self._child.wait(seconds)
         *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
         for line in filter(None, lines):
-            notify(line.decode(errors="replace"))
+            text = line.decode(errors="replace")
+            if text.startswith("\t"):
+                name, _, self.ids[name] = text[1:].partition("\t")
+            else:
+                notify(text)
         return b"" in lines
 
     def _revive(self) -> bool:

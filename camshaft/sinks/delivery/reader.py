@@ -113,6 +113,14 @@ class SegmentReader:
                 return record
         return {"status": "KILLED", "reason": "the process ended without notice", "time": stat.st_mtime}
 
+    def model_record(self) -> dict[str, Any]:
+        """What the segment says of its model, beyond the checkpoint. The first release wrote no such line."""
+        with self.path.open("rb") as file, suppress(*_DAMAGE):
+            for line in file:
+                if line.startswith(b'{"kind": "model"'):
+                    return dict(json.loads(line))
+        return {}
+
     def remove(self) -> None:
         for path in (self.path, self._cursor_file, self.path.with_suffix(".sending")):
             path.unlink(missing_ok=True)

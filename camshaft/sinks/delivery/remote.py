@@ -38,9 +38,9 @@ class RemoteRun:
     """The run as one segment of the spool sees it. Discard it after any failure."""
 
     def __init__(self, client: MlflowClient, header: Mapping[str, Any], lifeline: Lifeline) -> None:
-        self._client, self._header, self._lifeline = client, header, lifeline
+        self.client, self._header, self._lifeline = client, header, lifeline
         run = open_run(client, header, lifeline)
-        self._id: str = run.info.run_id
+        self.id: str = run.info.run_id
         self._params: dict[str, str] = dict(run.data.params)
         self._tags: dict[str, str] = dict(run.data.tags)
         self._new_params: dict[str, str] = {}
@@ -69,9 +69,9 @@ class RemoteRun:
         self._tell_of_a_setback()
         self._new_tags |= {RUN_TAG: self._header["run_id"], _ATTEMPT_TAG: repr(self._header["time"])}
         if self._sets_status:
-            self._client.update_run(self._id, status="RUNNING")
+            self.client.update_run(self.id, status="RUNNING")
         if self._tags.pop("camshaft.stop_reason", None) is not None:
-            self._client.delete_tag(self._id, "camshaft.stop_reason")
+            self.client.delete_tag(self.id, "camshaft.stop_reason")
 
     def _tell_of_a_setback(self) -> None:
         """The folder may be a backup put back in its place, or a copy that could not be told from a move."""
@@ -88,7 +88,7 @@ class RemoteRun:
         self._set_tag("camshaft.stop_reason", encodable(ending["reason"]), 0)
         self.send([])
         if self._sets_status:
-            self._client.set_terminated(self._id, ending["status"], int(ending["time"] * 1000))
+            self.client.set_terminated(self.id, ending["status"], int(ending["time"] * 1000))
 
     def add_settings(self, kind: str, step: int, values: Mapping[str, str]) -> dict[str, bytes]:
         """Queue params or tags for `send`. Returns the files that hold the overlong ones in full."""
@@ -110,12 +110,12 @@ class RemoteRun:
         tags = [RunTag(key, value) for key, value in self._new_tags.items()]
         for start in range(0, max(len(params), len(tags)), _SETTINGS_PER_REQUEST):
             part = slice(start, start + _SETTINGS_PER_REQUEST)
-            self._client.log_batch(self._id, params=params[part], tags=tags[part], synchronous=True)
+            self.client.log_batch(self.id, params=params[part], tags=tags[part], synchronous=True)
         self._new_params, self._new_tags = {}, {}
-        self._client.log_batch(self._id, metrics=metrics, synchronous=True)
+        self.client.log_batch(self.id, metrics=metrics, synchronous=True)
 
     def upload(self, file: Path, folder: str) -> None:
-        self._client.log_artifact(self._id, str(file), folder)
+        self.client.log_artifact(self.id, str(file), folder)
 
     def _key(self, name: str) -> str:
         key = legal_key(name)
@@ -134,7 +134,7 @@ class RemoteRun:
         # An earlier step is a repeat after a resume, or fills a gap. Only the history can tell.
         if key not in self._recorded:
             with self._lifeline.working_on(f"history {key}", seconds=120):
-                self._recorded[key] = {m.step for m in self._client.get_metric_history(self._id, key)}
+                self._recorded[key] = {m.step for m in self.client.get_metric_history(self.id, key)}
         new = step not in self._recorded[key]
         self._recorded[key].add(step)
         return new

@@ -101,7 +101,7 @@ class Sender:
                 if not reader.cursor.done:
                     break
         # Files go last, so that a broken artifact store holds up no metric.
-        if self._outbox.waiting():
+        if not self._outbox.is_empty():
             self._outbox.upload(self._open(reader))
         return readers[-1].cursor.done
 
@@ -131,7 +131,7 @@ class Sender:
             elif ending is not None:
                 remote.end(ending)
                 if ending.get("model") and not remote.superseded:
-                    self._outbox.export_model(ending["model"])
+                    self._outbox.export_model(ending["model"], reader.model_record())
                 reader.advance(replace(reader.cursor, done=True))
                 self._lifeline.progress()
                 return
@@ -143,6 +143,7 @@ class Sender:
             self._client = connect(self._uri, self._folder, self._lifeline)
         if self._remote is None or self._remote[0] is not reader:
             self._remote = reader, RemoteRun(self._client, reader.header, self._lifeline)
+            self._lifeline.tell("run_id", self._remote[1].id)
         return self._remote[1]
 
     def _replaced(self) -> bool:

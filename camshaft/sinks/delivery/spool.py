@@ -103,6 +103,9 @@ class SpoolWriter:
         encoded = b2a_base64(data, newline=False).decode()
         self._file.write(_line({"kind": "file", "path": path, "data": encoded}))
 
+    def add_model(self, validated: list[str], recipe: Mapping[str, Any] | None) -> None:
+        self._file.write(_line({"kind": "model", "validated": validated, "recipe": recipe}))
+
     def add_end(self, step: int, when: float, status: str, reason: str, model: str | None) -> None:
         ending = {"step": step, "time": when, "status": status, "reason": reason, "model": model}
         self._file.write(_line({"kind": "end", **ending}))
