@@ -46,6 +46,7 @@ class Run:
         #: The checkpoint that this run was resumed from, with the values of a `checkpoint` message, or None.
         self.resumed_from: dict[str, Any] | None = None
         self._collectors: list[dict[str, Any]] = []
+        self._reported_at: dict[str, tuple[int, bool]] = {}
 
     @property
     def id(self) -> str:
@@ -165,12 +166,19 @@ class Run:
             handler.on_publish(topic, self.state.step if step is None else step, values)
 
     def report_validation(self, scores: Mapping[str, Any]) -> None:
-        """Make scores this iteration's validation. Call it on all ranks, at Phase.VALIDATE of ITERATION_COMPLETED."""
+        """Make scores a validation. Call it on all ranks, by Phase.VALIDATE of ITERATION_ or EPOCH_COMPLETED."""
         state = self.state
+        self._reported_at |= dict.fromkeys(scores, (state.iteration, state.in_epoch))
         state.metrics.update(scores)
         state.validation = {**state.validation, **scores}
         self.validated.update(scores)
         self.publish("validation", scores)
+
+    @property
+    def new_scores(self) -> dict[str, Any]:
+        """`state.validation`, but on EPOCH_COMPLETED without what the epoch's last iteration had reported."""
+        now = self.state.iteration, self.state.in_epoch
+        return {name: value for name, value in self.state.validation.items() if self._reported_at.get(name, now) == now}
 
     # Saving and resuming
 
