@@ -93,10 +93,7 @@ class Schedule(Handler):
         self._score.check(run, self.name)
         for driver in self._drivers:
             if driver.takes_epoch and any(when.steps for when in self._score.schedules(run)):
-                raise ValueError(
-                    f"{type(driver.scheduler).__name__} takes one score for each epoch, but {self.metric} is "
-                    "measured within epochs. Validate with when=Every(epochs=1)."
-                )
+                raise self._not_by_epoch(driver, "Validate with when=Every(epochs=1).")
 
     @contextmanager
     def _built(self, run: Run) -> Iterator[None]:
@@ -116,7 +113,16 @@ class Schedule(Handler):
 
     @on(Events.EPOCH_COMPLETED, phase=Phase.PLAN)
     def after_epoch(self, engine: Engine) -> None:
-        run = run_of(engine)
+        if self._score is None:
+            self._end_epoch(run_of(engine))
+
+    @on(Events.EPOCH_COMPLETED, phase=Phase.DECIDE)
+    def after_scored_epoch(self, engine: Engine) -> None:
+        if self._score is not None:
+            self.after_validation(engine)  # a watched evaluator may have run on this event
+            self._end_epoch(run_of(engine))
+
+    def _end_epoch(self, run: Run) -> None:
         for driver in self._drivers:
             driver.after_epoch(run.state.epoch, run.updates(driver.scheduler.optimizer))
 
@@ -125,9 +131,19 @@ class Schedule(Handler):
         run = run_of(engine)
         if self._score is None or (score := self._score.read(run, self.name)) is None:
             return
+        state = run.state
         for driver in self._drivers:
             updates = run.updates(driver.scheduler.optimizer)
-            driver.after_validation(run.state.epoch, updates, score, ends_epoch=run.state.last_in_epoch)
+            driver.after_validation(state.epoch, updates, score, ends_epoch=state.last_in_epoch)
+            within_an_epoch = state.iteration and not state.last_in_epoch and not state.finished
+            if driver.takes_epoch and within_an_epoch and not self._score.schedules(run):
+                run.stop_and_raise(self._not_by_epoch(driver, "Run the evaluator on EPOCH_COMPLETED."))
+
+    def _not_by_epoch(self, driver: Driver, remedy: str) -> ValueError:
+        kind = type(driver.scheduler).__name__
+        return ValueError(
+            f"{kind} takes one score for each epoch, but {self.metric} is measured within epochs. {remedy}"
+        )
 
     def state_dict(self) -> dict[str, Any]:
         if self._given is not None:

@@ -175,15 +175,18 @@ class TrainMetrics(Handler):
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.VALIDATE)
     def report_scores(self, engine: Engine) -> None:
-        if results := self._report_if_due():
-            self._run.state.validation = {**self._run.state.validation, **results}
+        if results := self._measure_if_due():
+            self._run.report_validation(results, "training_metrics")
 
     # An early end is decided after Phase.VALIDATE, and where ignite reads the data an epoch may end unannounced.
     @on(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.RUN_ENDING, phase=Phase.MEASURE)
     def catch_up(self, engine: Engine) -> None:
-        self._report_if_due()
+        if results := self._measure_if_due():
+            self._run.state.metrics.update(results)
+            self._run.validated.update(results)  # or the bus would send the numbers again, from state.metrics
+            self._run.publish("training_metrics", results)
 
-    def _report_if_due(self) -> dict[str, Any]:
+    def _measure_if_due(self) -> dict[str, Any]:
         run, state = self._run, self._run.state
         if self._period is None or not self._period.steps or not self.when.due(state):
             return {}
@@ -195,10 +198,7 @@ class TrainMetrics(Handler):
             return {}
         for name in stale_entries(state.metrics, results):
             del state.metrics[name]
-        state.metrics.update(results)
-        run.validated.update(results)  # or the bus would send the numbers again, from state.metrics
         warn_of_unlogged(run, results, self._unlogged)
-        run.publish("training_metrics", results)
         return results
 
     def state_dict(self) -> dict[str, Any]:
