@@ -1,15 +1,19 @@
 """Going through held-out data without disturbing the training."""
 
+import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
 
 from camshaft.common.models import is_distributed
 from camshaft.common.modes import modes_kept, modules_in_mode
+from camshaft.common.notices import notify
 from camshaft.compat.adopt import prepare
 from camshaft.core.events import Events, Phase
 from camshaft.core.passes import Forward, Passes, Scored
@@ -20,6 +24,7 @@ from camshaft.kit.run import Run
 from camshaft.losses.loss import LossFunction
 
 _LACKS_GRADIENTS = re.compile("requires?[ _]grad|not have been used in the graph")
+_FIRST_NOTICE_SECONDS, _MOST_SECONDS_BETWEEN_NOTICES = 10.0, 60.0
 
 
 @contextmanager
@@ -70,29 +75,67 @@ def _without_gradients() -> Iterator[None]:
 
 
 def scored_batches(
-    run: Run, data: Any, forward: Forward | None = None, loss_fn: LossFunction | None = None, *, name: str = ""
+    run: Run,
+    data: Any,
+    forward: Forward | None = None,
+    loss_fn: LossFunction | None = None,
+    *,
+    name: str = "",
+    max_batches: int | None = None,
+    work: str = "validation",
 ) -> Iterator[tuple[str, Scored]]:
     """Within `validating`: yield what the step's `evaluate_batch` makes of each of this rank's batches.
 
-    All ranks must call it. They go in step, and each sample is scored once. `forward` and `loss_fn`
-    replace the step's own, and `name` is what an error calls the data.
+    All ranks must call it. They go in step, and each sample is scored once. If that takes long, the first rank
+    shows its progress on standard error.
+
+    Args:
+        forward: replaces the step's own.
+        loss_fn: replaces the step's own.
+        name: what messages call the data.
+        max_batches: end after this many batches of all ranks together, which take one each in turn.
+        work: what messages call the pass.
     """
     controller, state, batches = prepare(run.engine), run.state, 0
     passes = Passes(controller, training=False)
     may_idle = not is_distributed(state.model)  # a sharded model needs every rank in every forward pass
+    layout, limit = state.layout, math.inf if max_batches is None else max_batches
+    rounds = None if max_batches is None else math.ceil(max_batches / layout.data_size)
+    progress = _Progress(f"{work} {name!r}" if name else work, data, rounds, shown=layout.rank == 0)
     with ExitStack() as stack:
         stack.enter_context(inspection.without_padding(data))
         for generator in inspection.own_generators(data):
             stack.callback(randomness.set_state, generator, randomness.state_of(generator))
-        for batch, filler in whole_pass(data, state.layout, may_idle=may_idle):
-            state.batch, state.filler = batch, filler
+        for done, (batch, filler) in enumerate(whole_pass(data, layout, may_idle=may_idle, rounds=rounds)):
+            state.batch, state.filler = batch, filler or done * layout.data_size + layout.data_rank >= limit
             controller.fire(Events.VALIDATION_BATCH_READ)
             batches += not state.filler
             for result in controller.step.evaluate_batch(passes, state.batch, forward, loss_fn):
                 if not state.filler:
                     yield result
-    if not any(gather_json(state.layout, batches)):
-        raise _empty(name)
+            progress.show(done + 1)
+    if not any(gather_json(layout, batches)):
+        raise _empty(name, work)
+
+
+class _Progress:
+    """Plain lines, so that they suit a log as well, at growing intervals. Short work shows none."""
+
+    def __init__(self, label: str, data: Any, rounds: int | None, *, shown: bool) -> None:
+        self._label, self._data, self._rounds = label, data, rounds
+        self._started = time.monotonic()
+        self._due = _FIRST_NOTICE_SECONDS if shown else math.inf
+
+    def show(self, done: int) -> None:
+        if (seconds := time.monotonic() - self._started) < self._due:
+            return
+        self._due = seconds + min(2 * self._due, _MOST_SECONDS_BETWEEN_NOTICES)
+        total = min((each for each in (inspection.length_of(self._data), self._rounds) if each), default=0)
+        if done > total:
+            notify(f"{self._label}: batch {done}, after {timedelta(seconds=round(seconds))}")
+        else:
+            left = timedelta(seconds=round(seconds * (total - done) / done))
+            notify(f"{self._label}: batch {done} of {total}, {left} left")
 
 
 def check_validation_data(data: Any, run: Run | None = None, *, name: str = "") -> None:
@@ -107,8 +150,8 @@ def check_validation_data(data: Any, run: Run | None = None, *, name: str = "") 
         raise ValueError("This loader can be in one pass at a time, and is the training's. Make a second one.")
 
 
-def _empty(name: str) -> ValueError:
-    return ValueError(f"The validation data{f' {name!r}' if name else ''} is empty. Check its source, and drop_last.")
+def _empty(name: str, work: str = "validation") -> ValueError:
+    return ValueError(f"The {work} data{f' {name!r}' if name else ''} is empty. Check its source, and drop_last.")
 
 
 @contextmanager

@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torchmetrics
@@ -217,3 +220,38 @@ def test_a_vector_that_shrinks_leaves_no_entries_behind():
     engine, _ = weight_engine(Validate(given((SCORES, LABELS)), metrics={"m": metric}))
     state = engine.run([gradients(1)], max_epochs=2)
     assert set(state.validation) == {"valid/loss", "valid/m", "valid/m/0", "valid/m/1"}
+
+
+@pytest.mark.parametrize("wrap", [list, Stream])
+@pytest.mark.parametrize("limit", [1, 2, 4, 9])
+def test_max_batches_takes_the_same_first_batches_each_time(wrap, limit):
+    samples = token_samples(11)
+    validate, (engine, model) = Validate(wrap(batched(samples, 3)), max_batches=limit), token_engine()
+    inputs, targets = batched(samples[: 3 * limit], 11)[0]
+    expected = pytest.approx(token_loss(model(inputs), targets).item(), abs=1e-14)
+    assert [validate.run(engine)["valid/loss"] for _ in range(2)] == [expected, expected]
+
+
+def test_max_batches_ends_an_endless_stream():
+    class Endless:
+        def __iter__(self):
+            return (gradients(number) for number in itertools.count())
+
+    engine, model = weight_engine()
+    model.w.data.fill_(1)
+    assert Validate(Endless(), max_batches=5).run(engine)["valid/loss"] == 2
+
+
+def test_only_a_long_validation_shows_its_progress(capsys, monkeypatch):
+    clock, (engine, _) = SimpleNamespace(now=0), weight_engine()
+    monkeypatch.setattr("camshaft.kit.evaluation.time", SimpleNamespace(monotonic=lambda: clock.now))
+    engine.add_event_handler(Events.VALIDATION_BATCH_READ, lambda: setattr(clock, "now", clock.now + 4))
+    sets = {"short": [gradients(1)] * 2, "long": [gradients(1)] * 20, "stream": Stream([gradients(1)] * 3)}
+    Validate(sets, max_batches=10).run(engine)
+    Validate(sets["stream"]).run(engine)
+    assert capsys.readouterr().err.splitlines() == [
+        "camshaft: validation 'long': batch 3 of 10, 0:00:28 left",
+        "camshaft: validation 'long': batch 8 of 10, 0:00:08 left",
+        "camshaft: validation 'stream': batch 3 of 10, 0:00:28 left",
+        "camshaft: validation: batch 3, after 0:00:12",
+    ]

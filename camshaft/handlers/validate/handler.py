@@ -12,6 +12,7 @@ from camshaft.kit import (
     Run,
     Scores,
     check_flags,
+    check_integer,
     check_loss_function,
     check_validation_data,
     check_when,
@@ -38,10 +39,18 @@ class ValidationSet:
 class Validate(Handler):
     """Report `valid/loss` and `valid/<metric>` as means over all targets of all ranks.
 
-    `data` may be a dict of named sets: each reports `valid/<set>/<metric>`, and `valid/<metric>`
-    is the mean over the sets that have it. A metric is an ignite metric, a torchmetrics one, or a
-    function `(prediction, target)` that returns a mean or a dict of means. On any ranks, it has the
-    value that one process would get. Modes and random states are left as they were found.
+    Modes and random states are left as they were found. A long validation shows its progress on standard error.
+
+    Args:
+        data: batches, a `ValidationSet`, or a dict of named sets. Each set reports `valid/<set>/<metric>`, and
+            `valid/<metric>` is the mean over the sets that have it.
+        when: the schedule.
+        metrics: a dict by name. A metric is an ignite metric, a torchmetrics one, or a function
+            `(prediction, target)` that returns a mean or a dict of means. On any ranks, it has the value that one
+            process would get.
+        at_start: also validate before the first step.
+        prefix: replaces `valid` in the names.
+        max_batches: use only each set's first batches, counted over all ranks together.
     """
 
     needs = "model"
@@ -56,11 +65,13 @@ class Validate(Handler):
         *,
         prefix: str = "valid",
         name: str | None = None,
+        max_batches: int | None = None,
     ) -> None:
         super().__init__(name=name or (None if prefix == "valid" else f"Validate({prefix})"))
         check_when(when)
         check_metrics(metrics)
         check_flags(at_start=at_start)
+        check_integer("max_batches", max_batches, optional=True)
         named = data if isinstance(data, Mapping) else {"": data}
         if not named:
             raise ValueError("Validate needs at least one set of data.")
@@ -69,6 +80,7 @@ class Validate(Handler):
         self.metrics = dict(metrics or {})
         self.at_start = at_start
         self.prefix = prefix
+        self.max_batches = max_batches
         self._offer = Scores((), when)
         self._unlogged: set[str] = set()
 
@@ -145,7 +157,8 @@ class Validate(Handler):
 
     def _measure(self, run: Run, key: str, each: ValidationSet) -> dict[str, Any]:
         tally = Tally({**self.metrics, **(each.metrics or {})}, run.state)
-        for label, scored in scored_batches(run, each.data, each.forward, each.loss_fn, name=key):
+        results = scored_batches(run, each.data, each.forward, each.loss_fn, name=key, max_batches=self.max_batches)
+        for label, scored in results:
             tally.add(label, scored)
         return tally.results()
 
