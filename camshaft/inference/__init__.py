@@ -1,0 +1,1 @@
+"""Scoring a model and predicting with it, with no optimizer and no run."""
