@@ -2,7 +2,8 @@
 
 from camshaft.ensemble.gather import Gather, gather_tensor
 from camshaft.ensemble.metrics import CRPS, MAE, RMSE, AnomalyCorrelation, RankHistogram, SpreadSkill
-from camshaft.ensemble.rollout import RolloutStep
+from camshaft.ensemble.noise import member_noise
+from camshaft.ensemble.rollout import Forecast, RolloutStep
 from camshaft.ensemble.scores import CRPSLoss, crps, latitude_weights
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "RMSE",
     "AnomalyCorrelation",
     "CRPSLoss",
+    "Forecast",
     "Gather",
     "RankHistogram",
     "RolloutStep",
@@ -18,4 +20,5 @@ __all__ = [
     "crps",
     "gather_tensor",
     "latitude_weights",
+    "member_noise",
 ]

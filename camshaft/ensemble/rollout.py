@@ -1,4 +1,4 @@
-"""Training a forecast model on its own forecasts."""
+"""Training a forecast model on its own forecasts, and forecasting with it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,23 +9,31 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from camshaft import TrainStep
-from camshaft.kit import Means, Passes, Scored, check_flags, check_integer, map_tensors
+from camshaft.kit import Means, Passes, Scored, check_flags, check_integer, check_positive, map_tensors, tensors_in
 
 Advance = Callable[[Any, Any, Any, int], Any]
+Unpack = Callable[[Any], tuple[Any, Any]]
 
 
 class RolloutStep(TrainStep):
     """A process function for autoregressive forecasts. One rollout is one batch of the window.
 
-    A batch is `(inputs, targets, ...)`, or whatever `unpack(batch)` turns into that pair. The
-    targets are `[batch, leads, ...]`, and lead 1 is `targets[:, 0]`. At each lead the model is
-    called on the inputs, and `advance(inputs, prediction, batch, lead)` makes the next inputs from
-    that lead's prediction; by default they are the prediction. It sees only this rank's members,
-    so each stays its own trajectory.
+    At each lead the model is called on the inputs, and its prediction leads to the next inputs. The loss is the
+    mean over all targets at `leads`. Validation reports every lead in its targets as `valid/lead_<n>/...`, and
+    their plain mean as usual, whatever `leads` and `lead_weights` are.
 
-    The loss is the mean over all targets at `leads`, by default all. The inputs are detached
-    between leads, so that memory stays flat, unless `through_time`. Validation reports every lead
-    in its targets as `valid/lead_<n>/...`, and their mean as usual.
+    Args:
+        loss_fn: `loss_fn(prediction, target)` scores one lead.
+        advance: `advance(inputs, prediction, batch, lead)` makes the next inputs. By default they are the
+            prediction. It sees only this rank's members, so each stays its own trajectory.
+        leads: the leads that have a loss, counted from 1, and by default all. For a curriculum, pass a function of
+            the number of updates made so far. It returns such a list, or n for the first n leads.
+        through_time: backpropagate through the whole rollout. By default the inputs are detached between leads,
+            so that memory stays flat.
+        unpack: `unpack(batch)` returns the first inputs, and the targets as `[batch, leads, ...]`. By default they
+            are the batch's first two items.
+        lead_weights: a weight for each lead from the first on, or a function of the lead. The weights of the leads
+            that have a loss are scaled to a mean of 1.
     """
 
     def __init__(
@@ -35,75 +43,186 @@ class RolloutStep(TrainStep):
         loss_fn: Callable[[Any, Any], Any],
         *,
         advance: Advance | None = None,
-        leads: Sequence[int] | None = None,
+        leads: Sequence[int] | Callable[[int], int | Sequence[int]] | None = None,
         through_time: bool = False,
-        unpack: Callable[[Any], tuple[Any, Tensor]] | None = None,
+        unpack: Unpack | None = None,
+        lead_weights: Sequence[float] | Callable[[int], float] | None = None,
     ) -> None:
         super().__init__(model, optimizer, loss_fn)
-        if leads is not None and (not isinstance(leads, Sequence) or not leads):
-            raise ValueError(f"leads must list the lead times that have a loss, such as [1, 4], not {leads!r}.")
-        for lead in leads or ():
-            check_integer("Each of leads", lead)
         check_flags(through_time=through_time)
-        self.advance: Advance = advance or (lambda inputs, prediction, batch, lead: prediction)
-        self.leads = None if leads is None else sorted(set(leads))
+        self.advance: Advance = advance or _prediction
+        self.leads = leads if leads is None or callable(leads) else _listed("leads", leads)
         self.through_time = through_time
         self.unpack = unpack or _first_two
+        self.lead_weights = lead_weights if lead_weights is None or callable(lead_weights) else _weights(lead_weights)
+
+    def forecast(self, leads: int | Sequence[int]) -> "Forecast":
+        """Return this step's rollout as a `forward` for `predict` or `evaluate`. `leads` is as for `Forecast`."""
+        return Forecast(leads, advance=self.advance, unpack=None if self.unpack is _first_two else self.unpack)
 
     def train_batch(self, passes: Passes, batch: Any) -> None:
-        rollout = _Rollout(self, passes, batch, self.loss_fn)
-        leads = self.leads or range(1, rollout.length + 1)
-        if leads[-1] > rollout.length:
-            raise ValueError(f"leads goes up to {leads[-1]}, but the batch has targets for {rollout.length}.")
+        length = _leads_in(self.unpack(batch)[1])
+        rollout = _Rollout(passes, batch, self.unpack, self.advance, through_time=self.through_time)
+        leads = _within(self._leads_at(passes.state.step) or range(1, length + 1), length)
+        weights = dict(zip(leads, self._weights_of(leads), strict=True))
+
+        def score(lead: int) -> Scored:
+            return _weighted(rollout.score(lead, self.loss_fn), weights[lead])
+
         if self.through_time:
-            passes.backward(lambda: _pooled([rollout.score(lead) for lead in leads]))
+            passes.backward(lambda: _pooled([score(lead) for lead in leads]))
         else:
             for lead in leads:
-                passes.backward(partial(rollout.score, lead), passes=len(leads))
+                passes.backward(partial(score, lead), passes=len(leads))
         passes.state.batch = batch
 
     def evaluate_batch(self, passes: Passes, batch: Any, forward: Any, loss_fn: Any) -> Iterator[tuple[str, Scored]]:
         if forward is not None:  # a set with its own forward function is no rollout
             yield from super().evaluate_batch(passes, batch, forward, loss_fn)
             return
-        rollout = _Rollout(self, passes, batch, loss_fn or self.loss_fn)
-        for lead in range(1, rollout.length + 1):
-            yield f"lead_{lead}", rollout.score(lead)
+        rollout = _Rollout(passes, batch, self.unpack, self.advance)
+        for lead in range(1, _leads_in(self.unpack(batch)[1]) + 1):
+            yield f"lead_{lead}", rollout.score(lead, loss_fn or self.loss_fn)
+
+    def _leads_at(self, step: int) -> list[int] | None:
+        return _first_or_listed(f"leads({step})", self.leads(step)) if callable(self.leads) else self.leads
+
+    def _weights_of(self, leads: Sequence[int]) -> list[float]:
+        given = self.lead_weights
+        if given is None:
+            return [1.0] * len(leads)
+        if not callable(given) and len(given) < leads[-1]:
+            raise ValueError(f"lead_weights has {len(given)} weights, but the leads go up to {leads[-1]}.")
+        weights = _weights([given(lead) if callable(given) else given[lead - 1] for lead in leads])
+        return [weight * len(weights) / sum(weights) for weight in weights]
+
+
+class Forecast:
+    """A rollout, to pass as the `forward` of `predict` or `evaluate`. It needs no optimizer.
+
+    `predict` needs no targets, and returns `[samples, leads, ...]`. With `EnsembleGather` that is
+    `[samples, leads, members, ...]`. `evaluate` reports each lead as `lead_<n>/...`, and their mean.
+
+    Args:
+        leads: n for the first n leads, or a list of those to keep.
+        advance: as for `RolloutStep`.
+        unpack: `unpack(batch)` returns the first inputs and the targets, which may be None for `predict`. By default
+            they are a tuple's first two items, and `predict` also takes a batch that is the inputs.
+
+    >>> from camshaft import predict
+    >>> doubled = Forecast(3, advance=lambda inputs, prediction, batch, lead: 2 * prediction)
+    >>> predict(nn.Identity(), [torch.tensor([1.0, 10.0])], forward=doubled).tolist()
+    [[1.0, 2.0, 4.0], [10.0, 20.0, 40.0]]
+    """
+
+    def __init__(
+        self, leads: int | Sequence[int], *, advance: Advance | None = None, unpack: Unpack | None = None
+    ) -> None:
+        self.leads = _first_or_listed("leads", leads)
+        self.advance: Advance = advance or _prediction
+        self.unpack = unpack
+
+    def predict_batch(self, passes: Passes, batch: Any) -> Any:
+        """Return the batch's forecasts. Each lead is a pass of its own, so that its members are gathered."""
+        rollout = _Rollout(passes, batch, self._without_targets, self.advance)
+        leads = [rollout.score(lead, None).output["y_pred"] for lead in self.leads]
+        stacked = (torch.stack(parts, 1) for parts in zip(*map(tensors_in, leads), strict=True))
+        return map_tensors(leads[0], lambda _: next(stacked))
+
+    def evaluate_batch(self, passes: Passes, batch: Any, forward: Any, loss_fn: Any) -> Iterator[tuple[str, Scored]]:
+        """Score each lead against its target, as a step's method of this name does."""
+        unpack = self.unpack or _first_two
+        rollout = _Rollout(passes, batch, unpack, self.advance)
+        for lead in _within(self.leads, _leads_in(unpack(batch)[1])):
+            yield f"lead_{lead}", rollout.score(lead, loss_fn)
+
+    def _without_targets(self, batch: Any) -> tuple[Any, None]:
+        if self.unpack is not None:
+            return self.unpack(batch)[0], None
+        return batch[0] if isinstance(batch, tuple | list) else batch, None
 
 
 class _Rollout:
     """One batch's trajectory."""
 
-    def __init__(self, step: RolloutStep, passes: Passes, batch: Any, loss_fn: Any) -> None:
-        self.step, self.passes, self.batch, self.loss_fn = step, passes, batch, loss_fn
-        targets = step.unpack(batch)[1]
-        if not isinstance(targets, Tensor) or targets.ndim < 2 or not targets.shape[1]:
-            raise ValueError("RolloutStep needs the targets as one tensor of [batch, leads, ...].")
-        self.length = targets.shape[1]
+    def __init__(
+        self, passes: Passes, batch: Any, unpack: Unpack, advance: Advance, *, through_time: bool = False
+    ) -> None:
+        self.passes, self.batch, self.unpack, self.advance = passes, batch, unpack, advance
+        self.through_time = through_time
         self._lead = 0
         self._inputs = self._prediction = None
 
-    def score(self, lead: int) -> Scored:
+    def score(self, lead: int, loss_fn: Any) -> Scored:
         while self._lead < lead - 1:
-            with torch.set_grad_enabled(self.passes.training and self.step.through_time):
+            with torch.set_grad_enabled(self.through_time):
                 self.passes.score(self.batch, self._forward, None)
-        return self.passes.score(self.batch, self._forward, self.loss_fn)
+        return self.passes.score(self.batch, self._forward, loss_fn)
 
-    def _forward(self, model: nn.Module, batch: Any) -> tuple[Any, Tensor]:
-        inputs, targets = self.step.unpack(batch)
+    def _forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        inputs, targets = self.unpack(batch)
         if self._lead:
-            inputs = self.step.advance(self._inputs, self._prediction, batch, self._lead)
+            inputs = self.advance(self._inputs, self._prediction, batch, self._lead)
         prediction = model(inputs)
-        kept = (inputs, prediction) if self.step.through_time else map_tensors((inputs, prediction), Tensor.detach)
+        kept = (inputs, prediction) if self.through_time else map_tensors((inputs, prediction), Tensor.detach)
         self._inputs, self._prediction = kept
         self._lead += 1
-        return prediction, targets[:, self._lead - 1]
+        return prediction, () if targets is None else targets[:, self._lead - 1]
+
+
+def _prediction(inputs: Any, prediction: Any, batch: Any, lead: int) -> Any:
+    return prediction
 
 
 def _first_two(batch: Any) -> tuple[Any, Tensor]:
     if not isinstance(batch, tuple | list) or len(batch) < 2:
-        raise TypeError("RolloutStep takes (inputs, targets, ...). For other batches, pass unpack=.")
+        raise TypeError("A rollout takes (inputs, targets, ...). For other batches, pass unpack=.")
     return batch[0], batch[1]
+
+
+def _leads_in(targets: Any) -> int:
+    if not isinstance(targets, Tensor) or targets.ndim < 2 or not targets.shape[1]:
+        raise ValueError("A rollout needs the targets as one tensor of [batch, leads, ...].")
+    return targets.shape[1]
+
+
+def _within(leads: Sequence[int], length: int) -> Sequence[int]:
+    if leads[-1] > length:
+        raise ValueError(f"leads goes up to {leads[-1]}, but the batch has targets for {length}.")
+    return leads
+
+
+def _listed(option: str, leads: Any) -> list[int]:
+    if not isinstance(leads, Sequence) or not leads:
+        raise ValueError(f"{option} must list the lead times that have a loss, such as [1, 4], not {leads!r}.")
+    for lead in leads:
+        check_integer(f"Each of {option}", lead)
+    return sorted(set(leads))
+
+
+def _first_or_listed(option: str, leads: Any) -> list[int]:
+    if isinstance(leads, Sequence) and not isinstance(leads, str):
+        return _listed(option, leads)
+    check_integer(option, leads)
+    return list(range(1, leads + 1))
+
+
+def _weights(weights: Any) -> list[float]:
+    weights = weights.tolist() if hasattr(weights, "tolist") else weights
+    if not isinstance(weights, Sequence):
+        raise ValueError(f"lead_weights must list a weight for each lead, such as [1, 0.5], not {weights!r}.")
+    for weight in weights:
+        check_positive("Each of lead_weights", weight, zero=True)
+    if not any(weights):
+        raise ValueError(f"lead_weights must be above 0 for some lead that has a loss, not {weights!r}.")
+    return list(weights)
+
+
+def _weighted(scored: Scored, weight: float) -> Scored:
+    """The count stays that of the targets, so a split of the batch changes nothing."""
+    if weight == 1:
+        return scored
+    return scored._replace(objective=scored.objective * weight, means=scored.means.scaled(weight))
 
 
 def _pooled(leads: list[Scored]) -> Scored:

@@ -1,5 +1,6 @@
 """One ensemble, with its members spread over ranks."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,15 +8,20 @@ from torch import Tensor, nn
 
 from camshaft import Engine, Events, Handler, Phase, State, on
 from camshaft.ensemble import gather_tensor
-from camshaft.kit import Attachment, batch_size, check_integer, fingerprint, map_tensors, run_of, warn
+from camshaft.ensemble.noise import NoiseKeys, forget_draws, keyed_by
+from camshaft.kit import Attachment, Run, batch_size, check_integer, fingerprint, map_tensors, run_of, warn
 
 
 class EnsembleGather(Handler):
     """Join the `[batch, members, ...]` predictions of a group of `ranks` (default: all) before the loss.
 
-    It works in training and validation. Attach `GradientSync` or `Shard` too; further groups are
-    data-parallel. With `repeat=k`, the model makes one member a call: each sample is repeated k
-    times on each rank, and the `[batch * k, ...]` prediction becomes k members.
+    It works in training, validation, `evaluate` and `predict`. To train, attach `GradientSync` or
+    `Shard` too. It also tells `member_noise` which members this rank makes.
+
+    Args:
+        ranks: the size of a group. Further groups are data-parallel.
+        repeat: for a model that makes one member a call. Each sample is repeated this many times on
+            each rank, and the `[batch * repeat, ...]` prediction becomes that many members.
     """
 
     needs = "model"
@@ -31,14 +37,37 @@ class EnsembleGather(Handler):
         self._samples = 0
         #: Each rank's number of members, in training and in validation.
         self._sizes: dict[bool, list[int]] = {}
+        #: In training and in validation: the number of this rank's first member, by how many it draws noise for.
+        self._first_members: dict[bool, dict[int, int]] = {True: {}, False: {}}
+        #: The keys of each of the window's batches, and of the current validation batch.
+        self._window_keys: dict[int, NoiseKeys] = {}
+        self._validation_keys: NoiseKeys | None = None
 
     def on_attach(self, attachment: Attachment) -> None:
         attachment.need_layout(ensemble_size=self.ranks or "all")
 
+    @on(Events.STEP_STARTED, phase=Phase.SEED)
+    def begin_window(self, engine: Engine) -> None:
+        self._window_keys = {}
+
+    @on(Events.VALIDATION_STARTED, phase=Phase.SEED)
+    def begin_validation(self, engine: Engine) -> None:
+        """A forecast may have more members than the last validation had."""
+        self._sizes.pop(False, None)
+        self._first_members[False], self._validation_keys = {}, None
+
+    @on(Events.VALIDATION_BATCH_READ, phase=Phase.SEED)
+    def begin_validation_batch(self, engine: Engine) -> None:
+        number = 0 if self._validation_keys is None else self._validation_keys.place[1] + 1
+        self._validation_keys = self._keys(run_of(engine), number, training=False)
+
     @on(Events.FORWARD_STARTED | Events.VALIDATION_FORWARD_STARTED, phase=Phase.FINISH)
     def repeat_batch(self, engine: Engine) -> None:
-        state = run_of(engine).state
-        state.batch = self._repeated(state.batch)
+        run = run_of(engine)
+        run.state.batch = self._repeated(run.state.batch)
+        keys = self._training_keys(run) if engine.last_event_name == Events.FORWARD_STARTED else self._validation_keys
+        if keys is not None:
+            run.state.forward_contexts.enter_context(keyed_by(keys))
 
     @on(Events.FORWARD_COMPLETED | Events.VALIDATION_FORWARD_COMPLETED, phase=Phase.SYNC)
     def gather(self, engine: Engine) -> None:
@@ -57,11 +86,29 @@ class EnsembleGather(Handler):
             return
         target = state.batch[1] if isinstance(state.batch, tuple | list) and len(state.batch) == 2 else None
 
+        def repeat_inputs(model: nn.Module, inputs: Any) -> Any:
+            state.batch_contexts.enter_context(keyed_by(self._training_keys(run_of(engine))))
+            return self._repeated(inputs)
+
         def gather_output(model: nn.Module, inputs: Any, prediction: Any) -> Tensor:
             return self._gathered(state, prediction, target, training=True)
 
-        state.batch_contexts.callback(state.model.register_forward_pre_hook(lambda _, x: self._repeated(x)).remove)
+        state.batch_contexts.callback(state.model.register_forward_pre_hook(repeat_inputs).remove)
         state.batch_contexts.callback(state.model.register_forward_hook(gather_output).remove)
+
+    def _training_keys(self, run: Run) -> NoiseKeys:
+        number = run.state.window.batches
+        if number not in self._window_keys:
+            self._window_keys[number] = self._keys(run, number, training=True)
+        run.state.batch_contexts.callback(forget_draws)
+        return self._window_keys[number]
+
+    def _keys(self, run: Run, number: int, *, training: bool) -> NoiseKeys:
+        """Every validation has the same noise, so that its scores differ by the weights alone."""
+        state, seeds = run.state, [handler.offered_seed() for handler in run.handlers_with("offered_seed")]
+        step = seeds[0] if seeds else 0, state.step + state.skipped_steps if training else "validation"
+        first_member = partial(_first_member, state, self._first_members[training])
+        return NoiseKeys(step, (state.layout.data_rank, number), self.repeat, first_member, training)
 
     def _repeated(self, batch: Any) -> Any:
         if self.repeat is None:
@@ -99,5 +146,13 @@ class EnsembleGather(Handler):
             same = "All ranks of an ensemble group made the same members"
             if len(set(generators)) == 1 and training:
                 raise ValueError(f"{same}, from the same random state. Attach Seed(n), which seeds each rank apart.")
-            warn(f"{same}. Draw the model's noise from torch's global generator, in eval mode too.")
+            warn(f"{same}. Draw the model's noise with member_noise, in eval mode too.")
         return list(sizes)
+
+
+def _first_member(state: State, known: dict[int, int], members: int) -> int:
+    if members not in known and state.layout.ensemble_size > 1:
+        mesh = state.layout.mesh
+        sizes = gather_tensor(torch.tensor([members], device=state.device), 0, mesh.get_group("ensemble")).tolist()
+        known[members] = sum(sizes[: mesh.get_local_rank("ensemble")])
+    return known.get(members, 0)

@@ -19,6 +19,10 @@ class Seed(Handler):
         check_integer("n", n, minimum=0)
         self.n = n
 
+    def offered_seed(self) -> int:
+        """The seed as it was given, which is the same on all ranks."""
+        return int(self.n)
+
     @on(Events.STARTED, phase=Phase.SEED)
     def seed(self, engine: Engine) -> None:
         replica = run_of(engine).state.layout.replica

@@ -1,5 +1,9 @@
 """An ensemble over ranks equals one process."""
 
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +11,8 @@ from ignite.engine import Engine as StockEngine
 from ignite.engine import create_supervised_trainer
 from torch import nn
 
-from camshaft import Engine, Loader, Loss, TrainStep, adopt
+from camshaft import Engine, Loader, Loss, TrainStep, adopt, predict
+from camshaft.distributed import launch
 from camshaft.ensemble import (
     CRPS,
     MAE,
@@ -21,7 +26,17 @@ from camshaft.ensemble import (
 )
 from camshaft.handlers import Accumulate, ClipGradients, EnsembleGather, GradientSync, Seed, Shard, Validate
 from tests.distributed.harness import case, rank, world
-from tests.ensemble.forecasts import Members, fair_crps, forecasts, optimizer_for, plain_rollout, train_plainly
+from tests.ensemble.forecasts import (
+    Members,
+    Noisy,
+    fair_crps,
+    forecasts,
+    keep_ids,
+    optimizer_for,
+    plain_rollout,
+    train_plainly,
+    with_ids,
+)
 from tests.support import Weight, assert_same, batched
 
 
@@ -125,6 +140,42 @@ def one_step_forecasts_equal_one_process(kind):
         engine = adopt(kind(TrainStep(model, optimizer, CRPSLoss())))
     engine.attach(EnsembleGather(2), GradientSync(), ClipGradients(0.2)).run(Loader([(x, y[0]) for x, y in samples], 3))
     assert_same(model, train_plainly(batched(samples, 3 * world() // 2)), 1e-11)
+
+
+def noisy_run(members, repeat, *handlers, batch_size, ids):
+    """The trained model, its validation loss, and a forecast with twice the members."""
+    model, samples = Noisy(members), with_ids(forecasts(7)) if ids else forecasts(7)
+    options = {"advance": keep_ids if ids else None, "leads": lambda step: step + 2, "lead_weights": [3, 2, 1]}
+    step, ranks = RolloutStep(model, optimizer_for(model), CRPSLoss(), **options), 2 if world() == 4 else None
+    engine = Engine(step).attach(EnsembleGather(ranks, repeat=repeat), Seed(5), *handlers)
+    state = engine.attach(Validate(Loader(samples, batch_size))).run(Loader(samples, batch_size))
+    model.members = members and 2 * members
+    forecast = predict(
+        model,
+        Loader([sample[:1] for sample in samples], batch_size),
+        forward=step.forecast(4),
+        handlers=[EnsembleGather(ranks, repeat=repeat and 2 * repeat), Seed(5)],
+    )
+    return model, state.metrics["valid/loss"], forecast
+
+
+@case(2, 3, 4, own=(False, GradientSync), repeated_and_sharded=(True, lambda: Shard(nn.Linear)))
+def member_noise_is_the_same_on_any_layout(variant):
+    """Four members: two ranks with two, three with two, one and one, and two groups that share out the samples."""
+    (repeats, sync), ids = variant, world() == 4
+    own = [2, 1, 1][rank()] if world() == 3 else 2
+    spread = noisy_run(*((None, own) if repeats else (own, None)), sync(), batch_size=2 if ids else 4, ids=ids)
+    with one_process():
+        whole = noisy_run(4, None, batch_size=4, ids=ids)
+    assert_same(spread[0], whole[0], 1e-11)
+    assert spread[1] == pytest.approx(whole[1], abs=1e-11) and spread[2].shape == (7, 4, 8, 3)
+    torch.testing.assert_close(spread[2], whole[2], rtol=0, atol=1e-11)
+
+
+@contextmanager
+def one_process():
+    with patch.object(launch, "joined", lambda: False), patch.dict(os.environ, RANK="0", WORLD_SIZE="1"):
+        yield
 
 
 @case(2)

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from camshaft.ensemble import member_noise
+
 PERTURBATIONS = torch.randn(4, 3, generator=torch.Generator().manual_seed(2)).double()
 
 
@@ -18,6 +20,28 @@ class Members(nn.Module):
 
     def forward(self, x):
         return self.outer(self.inner((x if x.ndim == 3 else x[:, None]) + self.perturbations).tanh())
+
+
+class Noisy(Members):
+    """Makes `members` members a call, or with None one. The inputs are the state and the samples' ids or None."""
+
+    def __init__(self, members=None):
+        super().__init__()
+        self.members = members
+
+    def forward(self, inputs):
+        x, ids = inputs if isinstance(inputs, tuple | list) else (inputs, None)
+        if self.members is not None:
+            x = (x if x.ndim == 3 else x[:, None]).expand(-1, self.members, -1)
+        return self.outer(self.inner(x + member_noise(x.shape, samples=ids, dtype=x.dtype)).tanh())
+
+
+def keep_ids(inputs, prediction, batch, lead):
+    return prediction, inputs[1]
+
+
+def with_ids(samples):
+    return [((inputs, index), targets) for index, (inputs, targets) in enumerate(samples)]
 
 
 def optimizer_for(model):
@@ -44,14 +68,18 @@ def plain_rollout(model, inputs, length, through_time=False):
     return predictions
 
 
-def train_plainly(batches, leads=None, through_time=False):
+def train_plainly(batches, leads=None, through_time=False, lead_weights=(1, 1, 1), losses=None):
     model = Members()
     optimizer = optimizer_for(model)
-    for inputs, targets in batches:
+    for step, (inputs, targets) in enumerate(batches):
         optimizer.zero_grad()
         predictions = plain_rollout(model, inputs, targets.shape[1], through_time)
-        chosen = leads or range(1, len(predictions) + 1)
-        torch.stack([fair_crps(predictions[lead - 1], targets[:, lead - 1]) for lead in chosen]).mean().backward()
+        chosen = leads(step) if callable(leads) else leads or range(1, len(predictions) + 1)
+        loss = sum(lead_weights[lead - 1] * fair_crps(predictions[lead - 1], targets[:, lead - 1]) for lead in chosen)
+        loss = loss / sum(lead_weights[lead - 1] for lead in chosen)
+        loss.backward()
+        if losses is not None:
+            losses.append(loss.item())
         nn.utils.clip_grad_norm_(model.parameters(), 0.2)
         optimizer.step()
     return model
