@@ -27,9 +27,15 @@ class Weather:
     longitudes: Tensor
     name: str
     units: str
+    last_time: str = "2000-01-01 00:00:00"  # of the last frame
+    calendar: str = "proleptic_gregorian"
 
     def frames(self, hours: int) -> int:
         return hours // int(self.hours[1] - self.hours[0])
+
+    def latest_inputs(self) -> tuple[Tensor, Tensor]:
+        """The history and the hour of a forecast from the last frame on, for which there are no targets."""
+        return self.values[None, -1 - self.frames(HISTORY_HOURS) :: self.frames(LEAD_HOURS)], self.hours[-1] % 24
 
     @property
     def circles_the_globe(self) -> bool:
@@ -109,14 +115,16 @@ def read_netcdf(path: Path, variable: str | None = None) -> Weather:
     if np.abs(latitudes).max() > 90:
         raise DataError(f"{axes[1]!r} must be in degrees from -90 to 90.")
     longitudes = np.unwrap(longitudes, period=360)  # a region may run 358, 359, 0, 1
-    eastward = np.argsort(longitudes)
+    eastward, times = np.argsort(longitudes), field[axes[0]]
     return Weather(
         values[..., eastward],
-        _hours(field[axes[0]].values),
+        _hours(times.values),
         torch.from_numpy(latitudes),
         torch.from_numpy(longitudes[eastward]),
         str(field.attrs.get("long_name", field.name)),
         str(field.attrs.get("units", "")),
+        str(times[-1].dt.strftime("%Y-%m-%d %H:%M:%S").item()),
+        times.dt.calendar,
     )
 
 

@@ -3,16 +3,17 @@
     python examples/weather_ensemble.py                      # a Lorenz-96 system
     python examples/weather_ensemble.py --data t2m.nc        # one variable of a NetCDF file
     torchrun --standalone --nproc-per-node 2 examples/weather_ensemble.py --data t2m.nc
+    python examples/weather_ensemble.py --data t2m.nc --forecast-only --members 50
 
 A small convolutional network turns the last day and some noise into the state six hours on, and is
 rolled out to 24 hours. The last 168 hours serve only for the test, and the 72 before them for
 validation. Scores are weighted by latitude, in the data's units, and go to OUT/metrics.jsonl and
-MLflow: `test/crps` is the fair CRPS of the six-hour forecasts.
+MLflow: `test/crps` is the fair CRPS of the six-hour forecasts. OUT/forecast.nc is the ensemble
+for the 24 hours after the data's end, made from the checkpoint.
 """
 
 import argparse
 import math
-import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,19 +22,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from weather_data import HISTORY_HOURS, LEAD_HOURS, DataError, Forecasts, Weather, lorenz96, read_netcdf
+from weather_forecast import write_netcdf
 
-from camshaft import Engine, Every, Loader
+from camshaft import CheckpointError, Engine, Every, Loader, load_model, predict
 from camshaft.ensemble import (
     CRPS,
     RMSE,
     CRPSLoss,
+    Forecast,
     RankHistogram,
     RolloutStep,
     SpreadSkill,
     crps,
     latitude_weights,
+    member_noise,
 )
 from camshaft.handlers import (
+    Checkpoint,
     ClipGradients,
     EnsembleGather,
     EventBus,
@@ -43,6 +48,7 @@ from camshaft.handlers import (
     Validate,
     WarmupCosine,
 )
+from camshaft.kit import launch
 from camshaft.sinks import ConsoleSink, JsonlSink, MLflowSink, Sink
 
 LEADS = 4
@@ -59,7 +65,7 @@ class NoisyConvolution(nn.Module):
     normal: Tensor
     scale: Tensor
 
-    def __init__(self, weather: Weather, period: range, ranks: int = 1, width: int = 24) -> None:
+    def __init__(self, weather: Weather, period: range, members: int, width: int = 24) -> None:
         super().__init__()
         values, hours = weather.values[period], weather.hours[period] % 24
         normal = values.mean(0).repeat(24, 1, 1)
@@ -68,7 +74,7 @@ class NoisyConvolution(nn.Module):
         step = weather.frames(LEAD_HOURS)
         self.register_buffer("normal", normal)  # the mean of each hour of the day
         self.register_buffer("scale", (values[step:] - values[:-step]).std().clamp(min=1e-30))
-        self.ranks = ranks
+        self.members = members  # in eval mode, on all ranks together
         self.sides = "circular" if weather.circles_the_globe else "replicate"
         hints = HISTORY_HOURS // LEAD_HOURS + 2
         self.layers = nn.Sequential(
@@ -81,7 +87,7 @@ class NoisyConvolution(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         history, hour = inputs
-        members = math.ceil((TRAIN_MEMBERS if self.training else TEST_MEMBERS) / self.ranks)
+        members = own_members(TRAIN_MEMBERS if self.training else self.members)
         history = history.expand(-1, members, -1, -1, -1).flatten(0, 1)
         hour = hour.repeat_interleave(members)
 
@@ -91,7 +97,8 @@ class NoisyConvolution(nn.Module):
         terrain = (mean - mean.mean()).expand_as(now)
         hints = torch.cat([history[:, :-1] - now, now - normal_now, normal_next - normal_now], 1)
         angle = (hour * (2 * math.pi / 24)).view(-1, 1, 1, 1).expand_as(now)
-        x = torch.cat([hints / self.scale, terrain / self.scale, angle.sin(), angle.cos(), smooth_noise(now)], 1)
+        noise = smooth_noise(now, members)
+        x = torch.cat([hints / self.scale, terrain / self.scale, angle.sin(), angle.cos(), noise], 1)
 
         x = F.pad(F.pad(x, (3, 3, 0, 0), self.sides), (0, 0, 3, 3), "replicate")
         gains: Tensor = self.layers(x.contiguous(memory_format=torch.channels_last))
@@ -100,12 +107,19 @@ class NoisyConvolution(nn.Module):
         return (now + change).reshape(-1, members, *now.shape[2:])
 
 
-def smooth_noise(like: Tensor) -> Tensor:
+def own_members(members: int) -> int:
+    """This rank's share of an ensemble. Every rank must make at least one member."""
+    return max(len(range(launch().rank, members, launch().world_size)), 1)
+
+
+def smooth_noise(like: Tensor, members: int) -> Tensor:
     """Two flat channels and two that vary over eight cells, so that a member looks like weather."""
     count, _, rows, columns = like.shape
-    flat = torch.randn(count, 2, 1, 1, device=like.device).expand(-1, -1, rows, columns)
-    coarse = torch.randn(count, 2, rows // 8 + 1, columns // 8 + 1, device=like.device)
-    return torch.cat([flat, F.interpolate(coarse, (rows, columns), mode="bicubic")], 1)
+    flat, coarse = (
+        member_noise((count // members, members, 2, *grid), device=like.device).flatten(0, 1)
+        for grid in ((1, 1), (rows // 8 + 1, columns // 8 + 1))
+    )
+    return torch.cat([flat.expand(-1, -1, rows, columns), F.interpolate(coarse, (rows, columns), mode="bicubic")], 1)
 
 
 def advance(inputs: Inputs, prediction: Tensor, batch: Any = None, lead: int = 0) -> Inputs:
@@ -144,41 +158,50 @@ def baselines(weather: Weather, test: range, weights: Tensor) -> dict[str, float
     }
 
 
-@torch.no_grad()
-def roll_out(model: NoisyConvolution, history: Tensor, hour: Tensor) -> Tensor:
-    """This rank's members of one forecast, `[leads, members, latitude, longitude]`."""
-    inputs, leads = (history[None].to(model.scale.device), hour[None].to(model.scale.device)), []
-    for _ in range(LEADS):
-        leads.append(model(inputs))
-        inputs = advance(inputs, leads[-1])
-    return torch.cat(leads).cpu()
+def roll_out(model: NoisyConvolution, inputs: Inputs, seed: int) -> Tensor:
+    """One forecast with all ranks' members, `[leads, members, latitude, longitude]`."""
+    handlers = [Seed(seed), ToDevice("auto"), EnsembleGather()]
+    return predict(model, Loader([(inputs,)], 1), forward=Forecast(LEADS, advance=advance), handlers=handlers)[0]
+
+
+def forecast_from_checkpoint(args: argparse.Namespace, weather: Weather) -> None:
+    model = NoisyConvolution(weather, range(len(weather.values)), args.members)
+    load_model(model, args.out / "checkpoints")  # this also brings the training period's normal and scale
+    members = roll_out(model, weather.latest_inputs(), args.seed)
+    if launch().rank != 0:
+        return
+    if find_spec("xarray") and find_spec("netCDF4"):
+        write_netcdf(args.out / "forecast.nc", weather, members)
+        print(f"The forecast, with {members.shape[1]} members, is in {args.out / 'forecast.nc'}")
+    else:
+        print('No NetCDF file, since xarray or netCDF4 is missing. In a clone of camshaft: pip install ".[weather]"')
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, help="a NetCDF file, 1 to 6 hours a frame (default: Lorenz-96)")
     parser.add_argument("--variable", help="the file's variable, if it has several")
-    parser.add_argument("--out", type=Path, default=Path("runs/weather"), help="for metrics and figures")
+    parser.add_argument("--out", type=Path, default=Path("runs/weather"), help="for all that is written")
     parser.add_argument("--steps", type=int, default=300, help="updates to train for")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--members", type=int, default=32, help="in OUT/forecast.nc")
+    parser.add_argument("--forecast-only", action="store_true", help="use the checkpoint in OUT, and do not train")
     parser.add_argument("--no-mlflow", action="store_true", help="write only to OUT and the terminal")
     args = parser.parse_args(argv)
-    if args.steps < 1 or args.seed < 0:
-        parser.error("--steps must be at least 1, and --seed at least 0")
+    if args.steps < 1 or args.members < 1 or args.seed < 0:
+        parser.error("--steps and --members must be at least 1, and --seed at least 0")
     if args.variable and not args.data:
         parser.error("--variable needs --data")
     return args
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = parse(argv)
-    weather = read_netcdf(args.data, args.variable) if args.data else lorenz96()
+def train_and_test(args: argparse.Namespace, weather: Weather) -> None:
     train, valid, test = split(weather)
     weights = latitude_weights(weather.latitudes)
     metrics = {"crps": CRPS(weights=weights), "spread_skill": SpreadSkill(weights=weights)}
 
     torch.manual_seed(args.seed)
-    model = NoisyConvolution(weather, train, ranks=int(os.environ.get("WORLD_SIZE", 1)))
+    model = NoisyConvolution(weather, train, TEST_MEMBERS)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0.05)
     sinks: list[Sink] = [ConsoleSink(min_seconds=5), JsonlSink(args.out / "metrics.jsonl")]
     if not args.no_mlflow:
@@ -187,13 +210,14 @@ def main(argv: list[str] | None = None) -> None:
 
     engine = Engine(RolloutStep(model, optimizer, CRPSLoss(alpha=0.95, weights=weights), advance=advance))
     engine.attach(
-        Seed(args.seed),  # each rank draws its own noise
+        Seed(args.seed),
         ToDevice("auto"),
         EnsembleGather(),
         GradientSync(),
         ClipGradients(1.0),
         WarmupCosine(),
         Validate(Loader(Forecasts(weather, valid, LEADS), 4), when=Every(steps=100), metrics=metrics),
+        Checkpoint(args.out / "checkpoints", when=Every(steps=100), keep_last=1, resume=False),
         bus,
     )
     # Scaling the weather suits a short record of a real one, but would break Lorenz's equations.
@@ -204,6 +228,8 @@ def main(argv: list[str] | None = None) -> None:
     six_hours, whole_days = Forecasts(weather, test, 1), Forecasts(weather, test, LEADS)
     scores = Validate(Loader(six_hours, 4), metrics=metrics, prefix="test").run(engine)
     rollout = Validate(Loader(whole_days, 4), metrics=metrics, prefix="rollout").run(engine)
+    inputs, observed = whole_days[len(whole_days) - 1]
+    last_forecast = roll_out(model, inputs, args.seed)
     if engine.state.layout.rank != 0:
         return
     results = {f"test/{name}": scores[f"test/{name}"] for name in ("crps", "spread_skill", "rmse")}
@@ -213,8 +239,7 @@ def main(argv: list[str] | None = None) -> None:
     if find_spec("matplotlib"):
         import weather_plots
 
-        (history, hour), observed = whole_days[len(whole_days) - 1]
-        results["forecast"] = weather_plots.forecast(weather, roll_out(model.eval(), history, hour), observed)
+        results["forecast"] = weather_plots.forecast(weather, last_forecast, observed)
         results["rank_histogram"] = weather_plots.rank_histogram(scores["test/ranks"])
         results["score_by_lead"] = weather_plots.score_by_lead(weather, by_lead, results)
     else:
@@ -222,8 +247,18 @@ def main(argv: list[str] | None = None) -> None:
     bus.publish("test", results)
 
 
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    weather = read_netcdf(args.data, args.variable) if args.data else lorenz96()
+    if not args.forecast_only:
+        train_and_test(args, weather)
+    elif len(weather.values) <= weather.frames(HISTORY_HOURS):
+        raise DataError(f"The data is too short: a forecast needs more than {HISTORY_HOURS} hours.")
+    forecast_from_checkpoint(args, weather)
+
+
 if __name__ == "__main__":
     try:
         main()
-    except DataError as error:
+    except (DataError, CheckpointError) as error:
         raise SystemExit(f"error: {error}") from None

@@ -42,6 +42,10 @@ def reported(folder, topic):
     return [{k: v for k, v in line.items() if k != "time"} for line in lines if line["topic"] == topic]
 
 
+def written_forecast(folder):
+    return xarray.load_dataset(Path(folder) / "forecast.nc", decode_timedelta=False).forecast
+
+
 @pytest.fixture
 def no_figures(example, monkeypatch):
     monkeypatch.setattr(example, "find_spec", lambda name: None)
@@ -66,6 +70,10 @@ def test_every_layout_reads_the_same(example, layout):
     np.testing.assert_allclose(weather.values, dataset().t2m, rtol=0, atol=6e-4)
     assert weather.latitudes.tolist() == LATITUDES and weather.longitudes.diff().tolist() == [1, 1, 1]
     assert weather.hours.tolist() == list(range(3, HOURS + 3)) and weather.units == "K"
+    example.write_netcdf(Path("forecast.nc"), weather, torch.zeros(4, 2, 3, 4))
+    with xarray.open_dataset("forecast.nc", decode_timedelta=False) as written:
+        assert written.time.dt.strftime("%d %H").values.tolist() == ["16 08", "16 14", "16 20", "17 02"]
+        assert written.time.dt.calendar == ("noleap" if layout == "model calendar" else "proleptic_gregorian")
 
 
 MISTAKES = {
@@ -106,6 +114,8 @@ def test_samples_keep_to_their_period(example, spacing):
     (history, hour), targets = example.Forecasts(weather, test, 4)[0]
     assert history.flatten().tolist() == [162, 168, 174, 180, 186] and hour == 186 % 24
     assert targets.flatten().tolist() == [192, 198, 204, 210]
+    history, hour = weather.latest_inputs()
+    assert (history.flatten() + spacing).tolist() == [336, 342, 348, 354, 360] and hour == 24 - spacing
 
 
 def test_lorenz96_follows_its_equations(example):
@@ -132,6 +142,17 @@ def test_it_learns_a_file_and_reports_true_baselines(example):
     assert 0.3 < result["test/crps"] < result["test/same_hour_yesterday"]
     assert len(list(Path("out").rglob("*.png"))) == 3
 
+    forecast = written_forecast("out")
+    assert forecast.sizes == {"time": 4, "member": 32, "latitude": 3, "longitude": 4} and forecast.units == "K"
+    cycle = 280 + 3 * np.sin(2 * np.pi * (HOURS - 1 + np.array([6, 12, 18, 24])) / 24)
+    np.testing.assert_allclose(forecast.mean(["member", "latitude", "longitude"]), cycle, atol=1)
+    assert forecast.std("member").min() > 0.05
+    example.main(["--data", "data.nc", "--forecast-only", "--members", "40", "--out", "out"])
+    np.testing.assert_allclose(written_forecast("out")[:, :32], forecast, rtol=0, atol=1e-3)
+    assert len(reported("out", "test")) == 1
+    with pytest.raises(example.CheckpointError, match="does not exist"):
+        example.main(["--data", "data.nc", "--forecast-only", "--out", "elsewhere"])
+
 
 def test_the_last_168_hours_serve_only_the_test(example, no_figures, monkeypatch):
     monkeypatch.setattr(example, "TEST_MEMBERS", 2)
@@ -144,7 +165,7 @@ def test_the_last_168_hours_serve_only_the_test(example, no_figures, monkeypatch
     assert reported("a", "test") != reported("b", "test")
 
 
-def test_lorenz96_on_two_ranks_under_torchrun_reaches_mlflow():
+def test_lorenz96_on_two_ranks_under_torchrun_reaches_mlflow(example):
     from mlflow import MlflowClient
 
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
@@ -155,3 +176,6 @@ def test_lorenz96_on_two_ranks_under_torchrun_reaches_mlflow():
     assert run.data.metrics["test/crps"] == reported("runs/weather", "test")[0]["test/crps"]
     images = " ".join(str(path) for path in Path(run.info.artifact_uri.removeprefix("file://")).rglob("*.png"))
     assert all(name in images for name in ("forecast", "rank_histogram", "score_by_lead"))
+    on_two_ranks = written_forecast("runs/weather")
+    example.main(["--forecast-only"])
+    np.testing.assert_allclose(written_forecast("runs/weather"), on_two_ranks, rtol=0, atol=1e-4)
