@@ -16,6 +16,8 @@ from camshaft.storage.weights import load_model
 # These come last, since they use the handlers, and the handlers import the names above from here.
 from camshaft.auto.hardware import DeviceConfig, TrainerStrategy
 from camshaft.auto.trainer import AutoTrainer, auto_trainer
+from camshaft.inference.evaluation import evaluate
+from camshaft.inference.prediction import predict
 
 __all__ = [
     "AutoTrainer",
@@ -34,6 +36,8 @@ __all__ = [
     "TrainerStrategy",
     "adopt",
     "auto_trainer",
+    "evaluate",
     "load_model",
     "on",
+    "predict",
 ]

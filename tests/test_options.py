@@ -32,6 +32,8 @@ REQUIRED = {
     "TensorParallel": lambda: {"plan": {"0": object()}, "size": 2},
     "Validate": lambda: {"data": [(1, 2)]},
     "crps": lambda: {"ensemble": torch.zeros(2, 3), "target": torch.zeros(2)},
+    "evaluate": lambda: {"model": nn.Linear(1, 1), "data": []},
+    "predict": lambda: {"model": nn.Linear(1, 1), "data": []},
     "load_model": lambda: {"path": "run", "model": nn.Linear(1, 1)},
 }
 SLIPS = {bool: ["False"], int: ["2", 2.5], float: ["0.5", math.nan]}

@@ -259,15 +259,15 @@ class Feed:
             self.next()
 
 
-def whole_pass(data: Any, layout: Layout, *, may_idle: bool) -> Iterator[tuple[Any, bool]]:
-    """Each batch of one pass, and whether it is a filler. The ranks of `layout` go in step."""
+def whole_pass(data: Any, layout: Layout, *, may_idle: bool, rounds: int | None = None) -> Iterator[tuple[Any, bool]]:
+    """Each batch of one pass, or of its first `rounds`, and whether it is a filler. The ranks go in step."""
     feed = Feed(data, layout)
     feed.may_idle = may_idle
     feed.measure()
     while True:
         with drawing_for("validation"):  # not across the yield, after which the caller may never come back
             feed.settle_now()
-            if feed.at_end:
+            if feed.at_end or feed.done == rounds:
                 break
             batch = feed.next()
         if batch is not END:

@@ -44,6 +44,7 @@ class Handler:
     `Scores` that a validator reports. `offered_weights()` returns the tensors, by parameter name,
     that validation sees in place of the model's. `on_publish(topic, step, values)` receives what
     any handler publishes. `has_ended_run()` says whether an end that it requested still holds.
+    `offered_seed()` returns the run's seed.
 
     >>> from camshaft import Events
     >>> class CountSkips(Handler):
@@ -106,7 +107,7 @@ class Handler:
                 f"{self.name} cannot be added to a step function that does its own backward pass. Use\n"
                 f"    {USE_TRAIN_STEP}"
             )
-        if self.needs == "model" and not run.state.optimizers:
+        if self.needs == "model" and run.step is None and not run.state.optimizers:
             raise ValueError(
                 f"{self.name} needs to know what this engine trains. First call "
                 f"camshaft.adopt(trainer, model=model, optimizer=optimizer), or use\n    {USE_TRAIN_STEP}"

@@ -50,6 +50,12 @@ class Means:
         if len(self._entries) > self._longest:
             self._fold()
 
+    def scaled(self, factor: float) -> "Means":
+        """Return a copy in which each value is `factor` times as large, and counts as much as before."""
+        result = Means()
+        result._entries = [(name, value, weight * factor, count) for name, value, weight, count in self._entries]
+        return result
+
     def _fold(self) -> None:
         self._entries = [(name, total, 1, count) for name, (total, count) in self._sums().items()]
         self._longest = 2 * len(self._entries) + _LONGEST_LIST

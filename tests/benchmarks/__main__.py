@@ -19,6 +19,7 @@ MODULES = {
     "language_step": "language_step",
     **dict.fromkeys(["two_ranks", "rank_memory"], "ranks"),
     **dict.fromkeys(["save_stall", "save_growth", "loader_resume"], "saving"),
+    "inference_cost": "inference",
     "crps_speed": "scores",
     **dict.fromkeys(["long_run", "start_up"], "growth"),
     "memory_estimate": "estimates",

@@ -14,7 +14,7 @@ from camshaft.storage.optimizers import Options, kind_of
 
 CLAIM = "save and resume the run"
 _NUMBERS_SHOWN = 8
-_DECIDES_SCORES = re.compile(r"^loss(\.|$)|\.loss_fn(\.|$)|\.data\.length$")
+_DECIDES_SCORES = re.compile(r"^loss(\.|$)|\.loss_fn(\.|$)|\.data\.length$|\.max_batches$")
 
 
 class Change(NamedTuple):
