@@ -19,10 +19,9 @@ from camshaft.kit import (
     run_of,
     scored_batches,
     validating,
-    warn,
 )
 
-from .reporting import lost_on_sinks, stale_entries
+from .reporting import stale_entries, warn_of_unlogged
 from .tally import Tally, check_metrics
 
 
@@ -96,17 +95,13 @@ class Validate(Handler):
         attachment.claim(f"report {self.prefix}/... (or give one another prefix=)")
         names, open_ended = set(), type(run.step) is not TrainStep
         for key, each in self._sets.items():
-            loss_fn, own = each.loss_fn, []
-            for turn, step in run.steps.items() if each.forward is None or "" in run.steps else [("", None)]:
-                loss_fn = each.loss_fn or (step and step.loss_fn)
-                own += [
-                    _path(turn, name)
-                    for name in (*["loss"] * (loss_fn is not None), *self.metrics, *(each.metrics or {}))
-                ]
+            losses, metrics = _losses_by_turn(run, each), [*self.metrics, *(each.metrics or {})]
+            own = [_path(turn, "loss") for turn, loss_fn in losses.items() if loss_fn is not None]
+            own += [_path(turn, name) for turn in losses for name in metrics]
             if not own:
                 raise ValueError("Validate has nothing to measure. Give adopt() a loss_fn, or Validate some metrics.")
             names |= {_path(self.prefix, part, name) for name in own for part in ("", key)}
-            open_ended |= own != ["loss"] or not type(loss_fn).__module__.startswith("torch.")
+            open_ended |= own != ["loss"] or not type(losses[""]).__module__.startswith("torch.")
         self._offer = Scores(sorted(names), self.when, f"{self.prefix}/", complete=not open_ended)
 
     def settings(self) -> dict[str, Any]:
@@ -135,17 +130,8 @@ class Validate(Handler):
 
     def _validate_and_report(self, run: Run) -> None:
         results = self._validate(run)
-        self._warn_of_unlogged(run, results)
+        warn_of_unlogged(run, results, self._unlogged)
         run.report_validation(results)
-
-    def _warn_of_unlogged(self, run: Run, results: Mapping[str, Any]) -> None:
-        names = [name for name in lost_on_sinks(results) if name not in self._unlogged]
-        if names and run.state.layout.rank == 0 and run.handlers_with("on_publish"):
-            self._unlogged.update(names)
-            warn(
-                f"Sinks cannot log a sequence of arrays, so these are whole only in state.metrics: {', '.join(names)}. "
-                "To log one of the arrays, add a metric that picks it, such as curve[0] for a metric named curve."
-            )
 
     def _validate(self, run: Run) -> dict[str, Any]:
         with validating(run) as results:
@@ -166,6 +152,13 @@ class Validate(Handler):
         for label, scored in results:
             tally.add(label, scored)
         return tally.results()
+
+
+def _losses_by_turn(run: Run, each: ValidationSet) -> dict[str, Any]:
+    """Where steps take turns, each scores the set under its own name, unless the set has its own forward function."""
+    if each.forward is not None and "" not in run.steps:
+        return {"": each.loss_fn}
+    return {turn: step.loss_fn if each.loss_fn is None else each.loss_fn for turn, step in run.steps.items()}
 
 
 def _checked(data: Any) -> ValidationSet:
