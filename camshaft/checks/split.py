@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from camshaft import Engine, Events, Handler, Phase, on
 from camshaft.checks.trial import Build, PromiseReport, built, difference
 from camshaft.kit import (
+    Claim,
     Run,
     batch_size,
     check_integer,
@@ -73,6 +74,8 @@ class _Gradients(Handler):
         self.predictions: list[Tensor] = []
         self.random, self.tolerance = False, 0.0
         self._generators: Any = None
+        if (sizer := run.claimant(Claim.COUNT_SAMPLES)) is not None:  # these batches are cut already
+            run.detach(sizer)
         run.state.window.size = size
         self.attach(run.engine)
         run.engine.run(batches, max_epochs=1)

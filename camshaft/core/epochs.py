@@ -10,11 +10,11 @@ from ignite.engine import Engine as IgniteEngine
 
 from camshaft.compat.reentry import entering_again, tolerating_empty_metrics
 from camshaft.core.events import Events, Phase
-from camshaft.core.lengths import follow_counters, total_steps
 from camshaft.core.state import State
 from camshaft.data import randomness
 from camshaft.data.batches import batch_size
 from camshaft.data.feed import Feed
+from camshaft.data.run_length import follow_counters, plan_settings, total_steps
 
 if TYPE_CHECKING:
     from camshaft.core.controller import Controller
@@ -82,10 +82,12 @@ class Epochs:
             return
         if self.source is not None:
             wanted = {key: value for key, value in self._controller.needs.data.items() if key in Feed.OPTIONS}
-            last_runs = getattr(self, "feed", None)
-            self.feed = Feed(self.source[0], state.layout, epoch_length=self.source[1], **wanted)
+            last_runs, windows = getattr(self, "feed", None), state.step + state.skipped_steps
+            self.feed = Feed(
+                self.source[0], state.layout, epoch_length=self.source[1], windows_before=windows, **wanted
+            )
             self.feed.take_over(last_runs or self.feed)
-        settings = [self.feed.expected_length(), state.window.size, state.max_steps, state.max_epochs, state.max_iters]
+        settings = plan_settings(state, self.feed)
         if moved:
             self.feed.skip_to(*follow_counters(state, self.feed))
             self._known, self.random = (state.epoch, state.iteration), None
@@ -97,7 +99,7 @@ class Epochs:
         state.epoch_length = self.feed.expected_length()
         if state.in_epoch:
             self.feed.measure()
-        state.total_steps = self.feed.planned(total_steps(state, self.feed), [*settings, state.layout.data_size])
+        state.total_steps = self.feed.planned(total_steps(state, self.feed), settings)
 
     def _begin(self, engine: IgniteEngine) -> None:
         state = self._state
@@ -138,10 +140,11 @@ class Epochs:
     def next_batch(self) -> Any:
         ignites = self._controller.engine.state  # quicker to reach than through ours
         ignites.batch = ignites.output = None
-        if self._controller.step.counts is not None and not self._keeper.window.is_open:
-            size = self._keeper.window.size
-            left = size if ignites.max_iters is None else ignites.max_iters - ignites.iteration
-            self._keeper.count_first(self.feed.read_window(min(size, left)))
+        if not (window := self._keeper.window).is_open:
+            left = ignites.max_iters and ignites.max_iters - ignites.iteration
+            window.size = self.feed.open_window(self._state.step + self._state.skipped_steps, window.size, left)
+            if self._controller.step.counts is not None:
+                self._keeper.count_first(self.feed.read_window(min(window.size, left or window.size)))
         batch = self.feed.next()
         self.count_batch(batch, ignites.iteration + 1)
         return batch

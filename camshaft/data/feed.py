@@ -8,8 +8,9 @@ from typing import Any
 from camshaft.common.notices import warn
 from camshaft.data import inspection
 from camshaft.data.loader import drawing_for
-from camshaft.data.reader import END, warn_inexact
+from camshaft.data.reader import END, NO_SHARE, warn_inexact
 from camshaft.data.resuming import reader_for
+from camshaft.data.windows import Samples
 from camshaft.distributed.collectives import add_up, gather_json
 from camshaft.distributed.layout import Layout
 
@@ -23,7 +24,7 @@ class Feed:
     """
 
     #: The options that handlers may set.
-    OPTIONS = ("uneven", "read_ahead", "position")
+    OPTIONS = ("uneven", "read_ahead", "position", "window_samples")
     #: Whether the feed can go to a place within an epoch.
     seeks = True
     #: The run's settings and its total of steps, as they were when the run began with these settings.
@@ -38,8 +39,12 @@ class Feed:
         uneven: str = "fill",
         read_ahead: bool = False,
         position: bool = False,
+        window_samples: Samples | None = None,
+        windows_before: int = 0,
     ) -> None:
-        self.reader = reader_for(data, ahead=read_ahead, tracked=position)
+        self.reader = reader_for(
+            data, ahead=read_ahead, tracked=position, samples=window_samples, windows_before=windows_before
+        )
         self.layout = layout
         self.epoch_length = epoch_length
         self.uneven = uneven
@@ -54,9 +59,13 @@ class Feed:
 
     def expected_length(self) -> int | None:
         """The iterations in a whole epoch. Collective."""
-        return self.epoch_length or self._common(gather_json(self.layout, self.reader.length()))
+        return self.epoch_length or self._common(self._of_each_rank(self.reader.length(), from_start=True))
 
-    def planned(self, total: int | None, settings: list[int | None]) -> int | None:
+    def _of_each_rank(self, rounds: int | None, *, from_start: bool) -> list[Any]:
+        lacks_one = self.uneven == "stop" and self.reader.lacks_last_batch(from_start=from_start)
+        return gather_json(self.layout, rounds and rounds - lacks_one)
+
+    def planned(self, total: int | None, settings: list[Any]) -> int | None:
         """Return the total of steps that was first planned with these settings, or else `total`.
 
         Epochs may have turned out shorter or longer since, and a schedule must not move at a resume.
@@ -85,7 +94,7 @@ class Feed:
             return
         if not self.reader.is_open:
             self.reader.set_epoch()  # a sampler that packs its batches anew may have another length then
-        lengths = gather_json(self.layout, self.reader.left())
+        lengths = self._of_each_rank(self.reader.left(), from_start=False)
         left = self._common(lengths)
         self.length = None if left is None else self.done + left
         if left is not None and self.uneven == "stop" and max(lengths) > left:
@@ -94,7 +103,7 @@ class Feed:
     @property
     def is_open_stream(self) -> bool:
         """Whether the epoch's end must be found by asking `has_next`."""
-        return self.length is None
+        return self.length is None and not self.reader.knows_its_end
 
     @property
     def at_end(self) -> bool:
@@ -125,6 +134,15 @@ class Feed:
         if self.layout.rank == 0:
             warnings.warn(f"uneven='stop' ends the epoch with the shortest rank and drops {what}.", stacklevel=2)
 
+    def open_window(self, number: int, batches: int, most: int | None) -> int:
+        """Return the batches of the window that begins now: `batches`, unless it is measured in samples.
+
+        `number` counts the windows before it, and `most` the iterations that the run has left.
+        """
+        if self.epoch_length is not None and self.done < self.epoch_length:
+            most = min(most or self.epoch_length, self.epoch_length - self.done)
+        return self.reader.open_window(number, batches, most)
+
     def read_window(self, batches: int) -> list[tuple[Any, bool]]:
         """Read up to this many of the epoch's batches, each with whether it is a filler. Collective.
 
@@ -152,14 +170,18 @@ class Feed:
             self._open()
         alone = self.layout.world_size == 1
         batch = END if not alone and reader.left() == 0 else reader.next()
-        if batch is END and self.epoch_length is not None and not reader.sits_out():
+        if batch is END and self.epoch_length is not None:
             reader.close()
             self._open()
             batch = reader.next()
-            if batch is END and not reader.sits_out():
+            if batch is END:
                 raise ValueError("The data is empty, or was used up and cannot start again.")
         self.done += 1
-        self.filler = batch is END
+        if self.length is None and reader.knows_its_end and reader.left() == 0:
+            self.length = self.done
+        self.filler = batch is END or batch is NO_SHARE
+        if batch is END and (alone or reader.left()):
+            raise self._wrong_length(f"ended after {reader.taken}")
         if self.filler:
             return self._filler_batch()
         if not alone:
@@ -175,9 +197,6 @@ class Feed:
         self.reader.open()
 
     def _filler_batch(self) -> Any:
-        if self.layout.world_size == 1 or self.reader.left():
-            raise self._wrong_length(f"ended after {self.reader.taken}")
-        self.reader.taken += self.reader.sits_out()
         if self._any_batch is END:
             self._any_batch = self.reader.any_batch()
         if self._any_batch is END and not self.may_idle:
@@ -205,7 +224,7 @@ class Feed:
         # Run the iterator to its end, as a for loop does: a sampler may draw once more there.
         if reader.left() == 0 and not reader.finish():
             raise self._wrong_length("has more")
-        if self.epoch_length is None or cut_short or (reader.left() == 0 and not reader.sits_out()):
+        if self.epoch_length is None or cut_short or reader.left() == 0:
             reader.close()
 
     def position(self) -> dict[str, Any]:
@@ -225,6 +244,8 @@ class Feed:
         """Return the feed that goes on from a saved position, or else from where an earlier feed stopped."""
         data = self.reader.data
         if earlier is not None and earlier.seeks and earlier.reader.data is data:
+            if position is None and earlier.reader.samples != self.reader.samples:
+                position = earlier.position()
             if position is None:
                 earlier.reader.reopen()
                 return earlier

@@ -8,7 +8,6 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from camshaft.data import randomness
-from camshaft.data.loader import Loader
 
 _PARTS = ("dataset", "collate_fn", "transform", "target_transform", "transforms")
 _LISTS_OF_PARTS = ("datasets", "transforms")
@@ -35,7 +34,7 @@ def is_one_shot(data: Any) -> bool:
 
 
 def has_one_iterator(data: Any) -> bool:
-    workers = data.passes.workers if isinstance(data, Loader) else data
+    workers = getattr(getattr(data, "passes", None), "workers", data)  # where a Loader keeps its DataLoader
     return getattr(workers, "persistent_workers", False) or hasattr(data, "state_dict")
 
 

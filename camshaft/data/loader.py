@@ -1,6 +1,5 @@
 """A data loader whose every batch follows from the seed, the epoch and the position."""
 
-import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,14 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, default_collate
 
 from camshaft.common.options import check_flags
-from camshaft.data import randomness
+from camshaft.data import order
+from camshaft.data.checking import check_seed, checked_weights, one_for_each
+from camshaft.data.fetching import Fetcher, Request, is_indexed
+from camshaft.data.windows import Cutter, Samples, Span
 from camshaft.distributed.layout import current_layout
-
-#: What the pass's draws are seeded by, the position of the first sample in the pass, and the samples' indices.
-Order = tuple[int | str, int, list[int]]
 
 _DECIDED_HERE = ("sampler", "batch_sampler", "generator", "in_order")
 _purpose: ContextVar[str] = ContextVar("purpose", default="")
@@ -36,13 +35,27 @@ def drawing_for(purpose: str) -> Iterator[None]:
 class Loader:
     """Batches of a map-style dataset. It resumes at once, and deals itself out over ranks.
 
-    The global generators are seeded anew for each sample, so augmentation is the same for any
+    Each sample gets the global generators freshly seeded, so augmentation is the same for any
     number of workers, ranks or batch size, and never disturbs the training's own draws. Ranks
-    take runs of `batch_size` samples in turn, with no padding. `drop_last` drops the samples that
-    do not fill a batch on every rank. Other options go to torch's `DataLoader`.
+    take runs of `batch_size` samples in turn, with no padding.
+
+    Args:
+        dataset: anything with `__len__` and `__getitem__`.
+        batch_size: the samples in one rank's batch. Under `Accumulate(samples=...)` it is the most.
+        shuffle: whether each epoch has an order of its own.
+        seed: decides the order and the samples' random draws.
+        drop_last: drop the samples that do not fill a batch on every rank, or under
+            `Accumulate(samples=...)` those that do not fill an update.
+        lengths: a number for each sample. The samples of each update are sorted by it before they are
+            cut into batches, so the update stays the same, and needs less padding.
+        weights: a number for each sample. An epoch is then `len(dataset)` draws with replacement, with
+            chances in proportion to these.
+        dataloader_options: for torch's `DataLoader`, such as `collate_fn` and `num_workers`.
 
     >>> [batch.tolist() for batch in Loader(range(5), 2)]
     [[0, 1], [2, 3], [4]]
+    >>> [batch.tolist() for batch in Loader(range(3), 3, weights=[0, 0, 1])]
+    [[2, 2, 2]]
     """
 
     def __init__(
@@ -53,14 +66,15 @@ class Loader:
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
+        lengths: Any = None,
+        weights: Any = None,
         **dataloader_options: Any,
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, m) for m in ("__len__", "__getitem__")):
+        if not is_indexed(dataset):
             raise TypeError("Loader needs a dataset with __len__ and __getitem__. Use a DataLoader for a stream.")
         if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
             raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
-        if not isinstance(seed, int) or not 0 <= seed < 2**32:
-            raise ValueError(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
+        check_seed(seed)
         check_flags(shuffle=shuffle, drop_last=drop_last)
         for option in _DECIDED_HERE:
             if option in dataloader_options:
@@ -70,8 +84,10 @@ class Loader:
         self.shuffle = shuffle
         self.seed = seed
         self.drop_last = drop_last
+        self.lengths = None if lengths is None else one_for_each("lengths", lengths, len(dataset), "sample")
+        self.weights = None if weights is None else checked_weights(weights, len(dataset), "sample")
         #: The engine's hold on the loader. It is no part of the API.
-        self.passes = _Passes(dataset, batch_size, seed, dataloader_options)
+        self.passes = _Passes(dataset, seed, dataloader_options)
         # Held outside any cycle: collected with one, persistent workers miss their last message and take 5 s to end.
         weakref.finalize(self, _unchanged, self.passes)
 
@@ -80,70 +96,119 @@ class Loader:
         self.passes.epoch = self.passes.chosen_epoch = epoch
 
     def __len__(self) -> int:
-        """The iterations in an epoch. It is the same on all ranks, though some may lack a last batch."""
+        """The iterations in an epoch, without `Accumulate(samples=...)`. Some ranks may lack the last batch."""
         self.passes.ranks_at_len = current_layout().data_size
-        return Dealer(self).rounds_left(0)
+        return Dealer(self).cutter().rounds_from(0) or 0
 
     def __iter__(self) -> Iterator[Any]:
-        return Dealer(self).iterate(0)
+        dealer = Dealer(self)
+        cutter = dealer.cutter()
+        return dealer.iterate(dealer.begin(), cutter, lambda: cutter.spans(cutter.span(0, rounds=1), rounds=1))
 
 
 class _Passes:
     """What lasts from one pass over a `Loader` to the next."""
 
-    def __init__(self, dataset: Any, batch_size: int, seed: int, options: dict[str, Any]) -> None:
+    def __init__(self, dataset: Any, seed: int, options: dict[str, Any]) -> None:
         self.epoch = 0
         self.chosen_epoch: int | None = None
         self.ranks_at_len: int | None = None
-        self.orders = _Orders(batch_size)
-        self.batches = _Batches(dataset, options.pop("collate_fn", None) or default_collate, seed)
+        self.requests = _Requests()
+        self.fetcher = Fetcher(dataset, options.pop("collate_fn", None) or default_collate, seed)
         self.workers: DataLoader[Any] = DataLoader(
-            self.batches,  # type: ignore[arg-type]
+            self.fetcher,  # type: ignore[arg-type]
             batch_size=None,
-            sampler=self.orders,
+            sampler=self.requests,
             collate_fn=_unchanged,
             generator=torch.Generator(),  # or starting the workers would draw from the global one
             **options,
         )
 
 
+class _Requests:
+    """The sampler. Persistent workers keep this one object, so each pass refills it."""
+
+    make: Callable[[], Iterator[Request]]
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.make()
+
+
+class Pass:
+    """One epoch's samples, in order."""
+
+    def __init__(self, loader: Loader, epoch: int, *, by_table: bool) -> None:
+        size, seed, self._lengths = len(loader.dataset), loader.seed, loader.lengths
+        for option, numbers in (("lengths", loader.lengths), ("weights", loader.weights)):
+            if numbers is not None and len(numbers) != size:
+                raise ValueError(f"{option} has {len(numbers)} numbers, and the dataset now {size}. Make a new Loader.")
+        #: Whether a shuffle is made in memory, as the first release made those of any size.
+        self.by_table = by_table or size <= order.LARGEST_TABLE
+        self._is_held_out = bool(_purpose.get())
+        self._epoch = f"{_purpose.get()} {epoch}" if self._is_held_out else epoch
+        self._order: order.Order = order.in_sequence
+        if loader.weights is not None:
+            self._order = order.drawn(np.cumsum(loader.weights / loader.weights.max()), seed, epoch)
+        elif loader.shuffle:
+            self._order = (order.shuffled_table if self.by_table else order.shuffled_by_key)(size, seed, epoch)
+
+    def requests(self, cutter: Cutter, spans: Iterator[Span], rank: int) -> Iterator[Request]:
+        if self._lengths is None:
+            for span in spans:
+                for run in cutter.share(span, rank):
+                    yield Request(self._epoch, run, self._order(run[0], run[-1] + 1))
+        elif self._is_held_out:
+            yield from self._sorted_throughout(cutter, spans, rank, self._lengths)
+        else:
+            for span in spans:
+                indices = self._order(span.start, span.stop)
+                for positions in cutter.share(span, rank, self._lengths[indices]):
+                    yield Request(self._epoch, positions, [indices[position - span.start] for position in positions])
+
+    def _sorted_throughout(self, cutter: Cutter, spans: Iterator[Span], rank: int, lengths: Any) -> Iterator[Request]:
+        """With no update to keep, all is sorted. The batches are then mixed, so that the first are a fair sample."""
+        whole = cutter.span(0)
+        indices = np.array(self._order(0, whole.size if whole else 0), dtype=np.int64)
+        by_length = np.argsort(-lengths[indices], kind="stable")
+        full = by_length[: len(indices) - len(indices) % cutter.batch_size].reshape(-1, cutter.batch_size)
+        full[:] = full[np.random.RandomState(0).permutation(len(full))]
+        for span in spans:
+            for run in cutter.share(span, rank):
+                positions = by_length[run[0] : run[-1] + 1]
+                yield Request(self._epoch, positions.tolist(), indices[positions].tolist())
+
+
 class Dealer:
-    """Deals a `Loader`'s samples out over the ranks. A round is one batch for each rank."""
+    """What the engine needs of a `Loader` beyond iterating it."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._passes = loader, loader.passes
 
-    def _usable(self, start: int) -> int:
-        total = len(self._loader.dataset)
-        return total - (total - start) % self.samples_in(1) if self._loader.drop_last else total
+    def cutter(self, samples: Samples | None = None) -> Cutter:
+        loader = self._loader
+        return Cutter(len(loader.dataset), loader.batch_size, current_layout().data_size, loader.drop_last, samples)
 
-    def _starts(self, start: int) -> range:
-        """Where this rank's batches begin, when `start` samples of the epoch are done."""
-        first = start + current_layout().data_rank * self._loader.batch_size
-        return range(first, self._usable(start), self.samples_in(1))
-
-    def iterate(self, start: int) -> Iterator[Any]:
-        loader, passes = self._loader, self._passes
-        epoch, total = passes.epoch, len(loader.dataset)
+    def begin(self, *, by_table: bool = False) -> Pass:
+        """Return the loader's next pass."""
+        passes, epoch = self._passes, self._passes.epoch
         passes.epoch, passes.chosen_epoch = epoch + 1, None
-        # RandomState's stream is frozen, so a checkpoint means the same order under any numpy.
-        indices = np.random.RandomState([loader.seed, epoch]).permutation(total) if loader.shuffle else np.arange(total)
-        passes.orders.epoch = f"{_purpose.get()} {epoch}" if _purpose.get() else epoch
-        passes.orders.indices, passes.orders.starts = indices, self._starts(start)
-        return iter(passes.workers)
+        return Pass(self._loader, epoch, by_table=by_table)
+
+    def iterate(self, samples: Pass, cutter: Cutter, spans: Callable[[], Iterator[Span]]) -> Iterator[Any]:
+        """This rank's batches in some spans of a pass."""
+        rank = current_layout().data_rank
+        self._passes.requests.make = lambda: samples.requests(cutter, spans(), rank)
+        workers = self._passes.workers
+        if workers.num_workers or workers.pin_memory:
+            return iter(workers)
+        return map(self._passes.fetcher.__getitem__, self._passes.requests)  # a DataLoader would only add its overhead
 
     def indices(self) -> Iterator[list[int]]:
         """The dataset's indices in each of this rank's batches of the pass that was opened last."""
-        return (indices for _, _, indices in self._passes.orders)
+        return (request.indices for request in self._passes.requests)
 
     def chosen_epoch(self, otherwise: int) -> int:
         return otherwise if self._passes.chosen_epoch is None else self._passes.chosen_epoch
-
-    def batches_left(self, samples_done: int) -> int:
-        return len(self._starts(samples_done))
-
-    def rounds_left(self, samples_done: int) -> int:
-        return self.rounds_in(self._usable(samples_done) - samples_done)
 
     def check_told_length(self) -> None:
         told_for, ranks = self._passes.ranks_at_len, current_layout().data_size
@@ -154,53 +219,14 @@ class Dealer:
                 stacklevel=2,
             )
 
-    def samples_in(self, rounds: int) -> int:
-        return rounds * self._loader.batch_size * current_layout().data_size
-
-    def rounds_in(self, samples: int) -> int:
-        return math.ceil(samples / self.samples_in(1))
-
-    def any_batch(self) -> Any:
-        return self._passes.batches[0, 0, list(range(min(self._loader.batch_size, len(self._loader.dataset))))]
-
-
-class _Orders:
-    """The sampler. Persistent workers keep this one object, so each pass refills it."""
-
-    epoch: int | str
-    indices: Any
-    starts: range
-
-    def __init__(self, batch_size: int) -> None:
-        self._size = batch_size
-
-    def __iter__(self) -> Iterator[Order]:
-        epoch, indices = self.epoch, self.indices
-        return ((epoch, first, indices[first : first + self._size].tolist()) for first in self.starts)
-
-
-class _Batches:
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
-        self.dataset, self.collate, self.seed = dataset, collate, seed
-
-    def __getitem__(self, order: Order) -> Any:
-        if get_worker_info() is not None:
-            return self._load(*order)
-        with randomness.preserved():
-            return self._load(*order)
-
-    def __getattr__(self, name: str) -> Any:
-        # A worker_init_fn looks for the user's dataset at get_worker_info().dataset.
-        if name == "dataset" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.dataset, name)
-
-    def _load(self, epoch: int | str, first: int, indices: list[int]) -> Any:
-        samples = []
-        for position, index in enumerate(indices, first):
-            randomness.seed_host(randomness.derive_seed(self.seed, epoch, position))
-            samples.append(self.dataset[index])
-        return self.collate(samples)
+    def any_batch(self, most: int | None = None) -> Any:
+        """A full batch, or one of `most` samples: the first that can be drawn, or the longest if that is known."""
+        loader = self._loader
+        chosen: Any = range(len(loader.dataset)) if loader.weights is None else np.flatnonzero(loader.weights)
+        if loader.lengths is not None:
+            chosen = np.asarray(chosen)[np.argsort(-loader.lengths[chosen], kind="stable")]
+        indices = [int(index) for index in chosen[: min(loader.batch_size, most or loader.batch_size)]]
+        return self._passes.fetcher.seeded(Request(0, range(len(indices)), indices))
 
 
 def _unchanged(batch: Any) -> Any:

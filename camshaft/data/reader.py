@@ -13,10 +13,13 @@ import torch
 from camshaft.data import inspection, randomness
 from camshaft.data.batches import host_checksum
 from camshaft.data.loader import Loader
+from camshaft.data.windows import Samples
 from camshaft.distributed.layout import current_layout
 
 #: What `next` gives when a pass has no more batches.
 END: Any = object()
+#: What `next` gives for a round in which only other ranks get a batch.
+NO_SHARE: Any = object()
 
 _SECONDS_BETWEEN_MESSAGES = 5.0
 
@@ -61,6 +64,10 @@ class BatchReader:
     kind: str
     #: Whether this pass went on from the data's own state, with no means to check the result.
     unchecked = False
+    #: Whether `left` turns 0 on all ranks together, even where it could not count the batches before.
+    knows_its_end = False
+    #: The samples of a window, where the reader cuts the batches to fit.
+    samples: Samples | None = None
 
     def __init__(self, data: Any, *, ahead: bool, tracked: bool) -> None:
         self.data = data
@@ -87,9 +94,16 @@ class BatchReader:
         """This rank's batches in a whole pass, perhaps as an estimate."""
         return inspection.length_of(self.data)
 
-    def sits_out(self) -> bool:
-        """Whether the pass has one more round, in which only other ranks get a batch."""
+    def lacks_last_batch(self, *, from_start: bool) -> bool:
+        """Whether `left`, or `length` if `from_start`, counts a last round that gives this rank NO_SHARE."""
         return False
+
+    def open_window(self, number: int, batches: int, most: int | None) -> int:
+        """Return the batches of the window that begins now, with `number` others before it.
+
+        `batches` is how many a window has unless the reader decides, and after `most` something ends it.
+        """
+        return batches
 
     def set_epoch(self) -> None:
         """Tell the data which pass comes next, once."""

@@ -1,11 +1,11 @@
 """What a handler can ask for as it is attached."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import torch
 
-from camshaft.common.options import check_choice
+from camshaft.common.options import check_choice, check_integer
 from camshaft.core.events import Phase
 from camshaft.core.needs import Needs, PassWrapper
 from camshaft.kit.run import Run
@@ -27,7 +27,13 @@ class Attachment:
         self._needs.claims += claims
 
     def need_data(
-        self, *, position: bool = False, read_ahead: bool = False, samples: bool = False, uneven: str | None = None
+        self,
+        *,
+        position: bool = False,
+        read_ahead: bool = False,
+        samples: bool = False,
+        uneven: str | None = None,
+        window_samples: int | Callable[[int], int] | None = None,
     ) -> None:
         """Say how the data must be read.
 
@@ -36,9 +42,15 @@ class Attachment:
             read_ahead: read one batch early, for `Run.upcoming_batch`.
             samples: count `window.samples` in every window, and not only in the first.
             uneven: what a rank does once it has run out of batches: "fill" or "stop".
+            window_samples: have a `Loader` cut its batches so that each window has this many samples, over
+                all ranks. A function is given the number of earlier windows. The place in the data is kept too.
         """
         if uneven is not None:
             check_choice("uneven", uneven, ("fill", "stop"))
+        if window_samples is not None:
+            if not callable(window_samples):
+                check_integer("window_samples", window_samples)
+            self._needs.data |= {"window_samples": window_samples, "position": True}
         wanted = {"position": position, "read_ahead": read_ahead, "samples": samples, "uneven": uneven}
         self._needs.data |= {option: value for option, value in wanted.items() if value}
 

@@ -1,0 +1,98 @@
+"""Noticing, in a few microseconds, whether some code has used the host's global random generators."""
+
+import ctypes
+import random
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from camshaft.data import randomness
+
+
+def _memory(generator: object) -> memoryview:
+    """A view of an object's bytes after its header. Asking numpy for its state takes as long as a small batch."""
+    size = type(generator).__basicsize__ - object.__basicsize__
+    return memoryview((ctypes.c_char * size).from_address(id(generator) + object.__basicsize__)).toreadonly()
+
+
+# These names keep the objects alive, so the views stay valid.
+_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = np.random.rand.__self__  # type: ignore[attr-defined]
+_BITS = np.random.mtrand.get_bit_generator()
+_VIEWS = [_memory(holder) for holder in (_PYTHON, _NUMPY, _BITS)]
+
+
+@cache
+def _memory_shows_draws() -> bool:
+    python, bits = random.Random(0), np.random.MT19937(0)
+    numpy = np.random.RandomState(bits)
+    numpy.standard_normal()  # it makes two, and keeps the second for the next call
+    for holder, draw in ((python, python.random), (numpy, numpy.standard_normal), (bits, numpy.rand)):
+        before = bytes(_memory(holder))
+        draw()
+        if bytes(_memory(holder)) == before:
+            return False
+    return type(_BITS) is np.random.MT19937
+
+
+def can_be_noticed() -> bool:
+    return _memory_shows_draws() and np.random.mtrand.get_bit_generator() is _BITS
+
+
+class _Spy:
+    """Stands in for a name through which a generator's state can be read with no draw, and counts its uses."""
+
+    uses = 0
+
+    def __init__(self, module: Any, name: str) -> None:
+        self.names, self.name, self.original = vars(module), name, getattr(module, name)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        _Spy.uses += 1
+        return self.original(*arguments, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        _Spy.uses += 1
+        return getattr(self.original, name)
+
+
+# torch.initial_seed, get_rng_state and fork_rng all go through the first.
+_SPIES = [_Spy(torch.random, "default_generator"), _Spy(random, "getstate"), _Spy(np.random, "get_state")]
+
+
+class Watch:
+    """A context that says in `used` whether its block has used the generators. With `undo`, it puts them back."""
+
+    #: What the memory of `random` and numpy held when their states were last asked for, and those states.
+    _known: tuple[Any, randomness.RandomState] = None, {}
+    used = False
+
+    def __init__(self, *, undo: bool) -> None:
+        self._undo = undo
+
+    def __enter__(self) -> None:
+        self._torch, self._others = torch.default_generator.get_state(), _others()
+        if self._undo and Watch._known[0] != self._others:
+            Watch._known = self._others, randomness.capture()
+        self._state, self._spy_uses = Watch._known[1], _Spy.uses
+        self._spies = [spy for spy in _SPIES if spy.names[spy.name] is spy.original]
+        for spy in self._spies:
+            spy.names[spy.name] = spy
+
+    def __exit__(self, *error: object) -> None:
+        for spy in self._spies:
+            spy.names[spy.name] = spy.original
+        now = _bytes(torch.default_generator.get_state()), _others(), _Spy.uses
+        self.used = now != (_bytes(self._torch), self._others, self._spy_uses)
+        if self.used and self._undo:
+            randomness.restore({**self._state, "torch": self._torch})
+
+
+def _bytes(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
+
+
+def _others() -> tuple[Any, ...]:
+    return b"".join(_VIEWS), _PYTHON.gauss_next

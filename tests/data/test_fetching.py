@@ -1,0 +1,248 @@
+"""The quick ways to read a batch give the bits that seeding every sample gives."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from camshaft import Loader, Mixture
+from camshaft.data import draws, randomness
+from camshaft.kit import derive_seed, preserved_randomness, random_state
+from tests.support import assert_same
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:camshaft")
+
+
+def as_released(dataset, size, collate=default_collate, epochs=2):
+    """The first release's loader, without shuffling."""
+    with preserved_randomness():
+        for epoch in range(epochs):
+            for first in range(0, len(dataset), size):
+                samples = []
+                for position in range(first, min(first + size, len(dataset))):
+                    seed = derive_seed(0, epoch, position)
+                    torch.manual_seed(seed), random.seed(seed), np.random.seed(seed % 2**32)
+                    samples.append(dataset[position])
+                yield collate(samples)
+
+
+def two_epochs(dataset, size, **options):
+    loader = Loader(dataset, size, **options)
+    return [*loader, *loader]
+
+
+def with_the_state_put_back():
+    with torch.random.fork_rng([]):
+        return torch.rand(()).item()
+
+
+DRAWS = {
+    "torch": lambda: torch.rand(()).item(),
+    "random": random.random,
+    "numpy": np.random.rand,
+    "random's kept normal": lambda: random.gauss(0, 1),
+    "numpy's kept normal": np.random.randn,
+    "put back": with_the_state_put_back,
+    "torch's seed": lambda: np.random.default_rng(torch.initial_seed()).random(),
+    "random's state": lambda: float(random.getstate()[1][1]),
+    "numpy's state": lambda: float(np.random.get_state()[1][0]),
+}
+
+
+class Sometimes:
+    def __init__(self, draw=random.random, at=()):
+        self.draw, self.at, self.reads = draw, at, 0
+
+    def __len__(self):
+        return 14
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return index + (self.draw() if index in self.at else 0.0)
+
+
+def host_state():
+    state = random_state()
+    numpy = state["numpy"]
+    return (
+        state["torch"].tolist(),
+        state["python"],
+        numpy["state"]["key"].tolist(),
+        numpy["state"]["pos"],
+        numpy["gauss"],
+    )
+
+
+@pytest.mark.parametrize("at", [range(14), [1], [7], [13]])
+@pytest.mark.parametrize("draw", DRAWS)
+def test_draws_are_as_released_and_leave_the_training_alone(draw, at):
+    random.seed(1), np.random.seed(1), random.gauss(0, 1), np.random.randn()  # each now keeps a second normal
+    before, names = host_state(), (torch.random.default_generator, random.getstate, np.random.get_state)
+    assert_same(two_epochs(Sometimes(DRAWS[draw], at), 3), list(as_released(Sometimes(DRAWS[draw], at), 3)))
+    assert host_state() == before
+    assert names == (torch.random.default_generator, random.getstate, np.random.get_state)
+
+
+def test_the_bits_are_those_that_the_first_release_gave():
+    batches = two_epochs(Sometimes(lambda: DRAWS["torch"]() + random.random() + np.random.rand(), [9]), 3, shuffle=True)
+    assert [x for x in torch.cat(batches).tolist() if x % 1] == [10.389595586705934, 9.84486372474207]
+
+
+def test_the_trainings_own_draws_between_batches_go_on_undisturbed():
+    def own_draws(data):
+        torch.manual_seed(1), random.seed(1), np.random.seed(1)
+        return [[draw() for draw in DRAWS.values()] for _ in data]
+
+    assert own_draws(Loader(Sometimes(np.random.randn, [10]), 3)) == own_draws(range(5))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("samples_at", "collate_from"), [((), 0), ((), 6), ([11], 0), ([4], 9)])
+def test_a_collate_function_draws_as_released(samples_at, collate_from, workers):
+    def collate(samples):
+        return torch.tensor(samples) + (torch.rand(len(samples)) + random.random() if samples[0] >= collate_from else 0)
+
+    found = two_epochs(Sometimes(at=samples_at), 3, collate_fn=collate, num_workers=workers)
+    assert_same(found, list(as_released(Sometimes(at=samples_at), 3, collate)))
+
+
+def test_only_the_first_batch_is_seeded_where_nothing_draws_and_each_sample_is_read_once(monkeypatch):
+    seeds, dataset, seed_host = [], Sometimes(), randomness.seed_host
+    monkeypatch.setattr(randomness, "seed_host", lambda seed: seeds.append(seed) or seed_host(seed))
+    two_epochs(dataset, 3)
+    assert (len(seeds), dataset.reads) == (3, 28)
+
+
+def test_every_sample_is_seeded_where_draws_could_go_unnoticed():
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64())
+    try:
+        dataset = Sometimes(np.random.rand, [7])
+        assert not draws.can_be_noticed()
+        assert_same(two_epochs(dataset, 3), list(as_released(Sometimes(np.random.rand, [7]), 3)))
+        assert dataset.reads == 28
+    finally:
+        np.random.set_bit_generator(usual)
+
+
+def test_a_dataset_with_a_generator_of_its_own_is_never_read_twice():
+    class Both(Sometimes):
+        def __getitem__(self, index):
+            return super().__getitem__(index) + self.own.random()
+
+    one, other = Both(at=[7]), Both(at=[7])
+    one.own, other.own = random.Random(0), random.Random(0)
+    assert_same(two_epochs(one, 3), list(as_released(other, 3)))
+
+
+def test_an_error_counts_only_if_it_comes_with_the_samples_own_seed():
+    def fails_unless_seeded():
+        return 1 / (torch.initial_seed() != 0)
+
+    assert_same(two_epochs(Sometimes(fails_unless_seeded, [7]), 3), list(as_released(Sometimes(lambda: 1.0, [7]), 3)))
+    with pytest.raises(ZeroDivisionError):
+        two_epochs(Sometimes(lambda: 1 / 0, [7]), 3)
+
+
+class Cached(Sometimes):
+    def __init__(self, always_draws):
+        super().__init__(at=[7])
+        self.cache, self.always_draws = {}, always_draws
+
+    def __getitem__(self, index):
+        if self.always_draws:
+            random.random()
+        if index not in self.cache:
+            self.cache[index] = super().__getitem__(index)
+        return self.cache[index]
+
+
+def test_a_cache_of_rare_draws_gets_a_warning_whose_remedy_works():
+    with pytest.warns(UserWarning, match=r"caches what it draws.*call random\.random\(\)"):
+        two_epochs(Cached(always_draws=False), 3)
+    assert_same(two_epochs(Cached(always_draws=True), 3), list(as_released(Cached(always_draws=True), 3)))
+
+
+class Batched(Sometimes):
+    calls = 0
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+    def __getitems__(self, indices):
+        self.calls += 1
+        return [index + (self.draw() if index in self.at else 0.0) for index in indices]
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda d: d, lambda d: Subset(d, range(13, -1, -1)), lambda d: Mixture([d], [1], 14)], ids=str
+)
+def test_getitems_is_used_once_it_has_been_seen_to_agree(wrap):
+    dataset = Batched()
+    assert_same(two_epochs(wrap(dataset), 3), list(as_released(wrap(Batched()), 3)))
+    assert dataset.calls == 9 and dataset.reads <= 9
+
+
+@pytest.mark.parametrize("at", [[0], [4], [10]])
+def test_getitems_that_draws_gives_way_to_seeded_samples(at):
+    assert_same(two_epochs(Batched(at=at), 3), list(as_released(Batched(at=at), 3)))
+
+
+class Overriding(Batched):
+    def __getitem__(self, index):
+        return super().__getitem__(index) * (1 + (index > 9))
+
+
+class Wrapping:
+    def __init__(self):
+        self.inner = Batched()
+
+    def __len__(self):
+        return 14
+
+    def __getitem__(self, index):
+        return self.inner[index] * (1 + (index > 9))
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@pytest.mark.parametrize("make", [Overriding, Wrapping, lambda: Subset(Wrapping(), range(14))])
+def test_getitems_never_bypasses_a_transform(make):
+    assert_same(two_epochs(make(), 3), list(as_released(make(), 3)))
+
+
+@pytest.mark.parametrize("whole_batch", [torch.tensor, lambda samples: [x - min(samples) for x in samples]])
+def test_getitems_that_works_on_the_whole_batch_is_passed_over_with_a_warning_whose_remedy_works(whole_batch):
+    class Other(Sometimes):
+        def __getitems__(self, indices):
+            return whole_batch([float(index) for index in indices])
+
+    with pytest.warns(UserWarning, match="Other.__getitems__ does not return.*collate_fn"):
+        assert_same(two_epochs(Other(), 3), list(as_released(Other(), 3)))
+    expected = [Other().__getitems__(range(first, min(first + 3, 14))) for first in range(0, 14, 3)]
+    assert_same(list(Loader(Batched(), 3, collate_fn=whole_batch)), expected)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_tensor_dataset_is_indexed_once_a_batch_with_the_same_result(workers, monkeypatch):
+    images = torch.randn(9, 3, 2, 2).to(memory_format=torch.channels_last)
+    whole = TensorDataset(images, torch.arange(9).to(torch.uint16), torch.rand(2, 9).T > 0.5)
+    datasets = whole, Subset(Subset(whole, torch.tensor([8, 1, 5, 3, 0])), [-1, 0, 2, 3, 1])
+    expected = [list(as_released(dataset, 4, epochs=1)) for dataset in datasets]
+    monkeypatch.setattr(TensorDataset, "__getitem__", lambda *_: pytest.fail("a sample was read alone"))
+    for dataset, batches in zip(datasets, expected, strict=True):
+        found = list(Loader(dataset, 4, num_workers=workers))
+        assert_same(found, batches)
+        assert type(found[0]) is list and all(tensor.is_contiguous() for tensor in found[0])
+
+
+def test_a_tensor_datasets_subclass_and_collate_function_are_still_called():
+    class Doubled(TensorDataset):
+        def __getitem__(self, index):
+            return 2 * super().__getitem__(index)[0]
+
+    assert next(iter(Loader(Doubled(torch.arange(3)), 3))).tolist() == [0, 2, 4]
+    assert list(Loader(TensorDataset(torch.arange(3)), 2, collate_fn=len)) == [2, 1]
