@@ -49,6 +49,11 @@ def collate(sequences: list[Tensor]) -> dict[str, Tensor]:
     }
 
 
+def make_loader(sequences: list[Tensor], batch_size: int, *, shuffle: bool = False) -> Loader:
+    """Given the lengths, it puts sequences of about the same length in a batch, so that there is less padding."""
+    return Loader(sequences, batch_size, shuffle=shuffle, lengths=list(map(len, sequences)), collate_fn=collate)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
@@ -77,16 +82,16 @@ def main(argv: list[str] | None = None) -> None:
         MixedPrecision("auto"),
         Seed(0),
         GradientSync(),
-        Accumulate(4),
+        Accumulate(samples=8),  # on any number of ranks
         ClipGradients(1.0),
         WarmupCosine(min_lr=5e-6),
-        Validate(Loader(sequences[-held_out:], 4, collate_fn=collate), when=Every(steps=20), at_start=True),
+        Validate(make_loader(sequences[-held_out:], 4), when=Every(steps=20), at_start=True),
         Checkpoint(args.out, when=Every(steps=20), keep_last=1, keep_best_models=1, score="valid/loss"),
         GracefulStop(),
         EventBus(ConsoleSink(), JsonlSink(args.out / "metrics.jsonl"), when=Every(steps=5)),
     )
     try:
-        state = engine.run(Loader(sequences[:-held_out], 2, shuffle=True, collate_fn=collate), max_steps=args.steps)
+        state = engine.run(make_loader(sequences[:-held_out], 2, shuffle=True), max_steps=args.steps)
     except CheckpointError as error:
         sys.exit(f"{error}\nFor a new run, choose another --out.")
 

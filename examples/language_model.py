@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from text_files import printable, read_text
 from torch import Tensor, nn
 
-from camshaft import CheckpointError, Engine, Every, Handler, Loader, TrainStep
+from camshaft import CheckpointError, Engine, Every, Handler, Loader, Mixture, TrainStep
 from camshaft.handlers import (
+    Accumulate,
     Checkpoint,
     ClipGradients,
     EventBus,
@@ -83,6 +84,13 @@ class Windows:
         return F.pad(run[:-1], padding), F.pad(run[1:], padding, value=-100)
 
 
+def make_loader(sources: list[Windows], weights: list[float] | None) -> Loader:
+    if len(sources) == 1 and weights is None:
+        return Loader(sources[0], BATCH, shuffle=True)
+    # A mixture shuffles its sources itself, and its length costs nothing, so one epoch outlasts any run.
+    return Loader(Mixture(sources, weights or [1] * len(sources), length=10**12), BATCH)
+
+
 def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
@@ -121,28 +129,34 @@ def sample(model: nn.Module, prompt: Tensor, length: int = 300) -> list[int]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, help="a text file; by default, Python's own reference manual")
+    parser.add_argument(
+        "--text", type=Path, nargs="+", action="extend", help="text files; by default, Python's own reference manual"
+    )
+    parser.add_argument("--weights", type=float, nargs="+", help="each file's share of the samples; by default, equal")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--out", type=Path, default=Path("runs/language-model"))
     args = parser.parse_args(argv)
     if args.steps < 1:
         parser.error("--steps must be at least 1")
 
-    text = read_text(args.text) if args.text else "\n".join(topics.values())
-    if len(text) < 2 * CONTEXT:
-        sys.exit(f"The text has {len(text)} characters, and training needs at least {2 * CONTEXT}.")
-    alphabet = sorted(set(text))
+    texts = [read_text(path) for path in args.text] if args.text else ["\n".join(topics.values())]
+    for path, text in zip(args.text or (), texts, strict=False):
+        if len(text) < 2 * CONTEXT:
+            sys.exit(f"{str(path)!r} has {len(text)} characters, and training needs at least {2 * CONTEXT}.")
+    alphabet = sorted(set().union(*texts))
     numbers = {character: number for number, character in enumerate(alphabet)}
-    tokens = torch.tensor([numbers[character] for character in text])
-    training, held_out = tokens.tensor_split([len(tokens) * 9 // 10])
+    parts = [torch.tensor([numbers[c] for c in text]).tensor_split([len(text) * 9 // 10]) for text in texts]
+    held_out = torch.cat([last_tenth for _, last_tenth in parts])
+    try:
+        loader = make_loader([Windows(training, stride=1) for training, _ in parts], args.weights)
+    except ValueError as error:
+        parser.error(f"--{error}")
 
     torch.manual_seed(0)
     model = Transformer(len(alphabet))
     engine = Engine(TrainStep(model, make_optimizer(model), token_loss))
-    engine.attach(*make_handlers(held_out, args.steps, args.out))
-    # The ranks share the batch, so any number that divides it trains the same model.
-    ranks = int(os.environ.get("WORLD_SIZE", os.environ.get("SLURM_STEP_NUM_TASKS", 1)))
-    loader = Loader(Windows(training, stride=1), math.ceil(BATCH / ranks), shuffle=True)
+    # The ranks share each update's samples, so any number of them trains the same model.
+    engine.attach(Accumulate(samples=BATCH), *make_handlers(held_out, args.steps, args.out))
     try:
         state = engine.run(loader, max_steps=args.steps)
     except CheckpointError as error:

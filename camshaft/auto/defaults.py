@@ -72,20 +72,22 @@ def build_optimizer(kind: Any, modules: list[nn.Module], learning_rate: float, w
     return kind([group for group in groups if group["params"]], **options)
 
 
-def sample_batch(data: Any, context_length: int, *, stretch: bool) -> tuple[Any, str]:
+def sample_batch(data: Any, context_length: int, *, stretch: bool, most: int | None = None) -> tuple[Any, str]:
     """A batch of the right shapes, made without disturbing the data, and a sentence on where it came from.
 
     With `stretch`, token tensors get the length `context_length`, since later batches may be longer.
+    `most` is the largest share of an update that a rank can get from a `Loader`.
     """
-    batch = _peek(data)
+    batch = _peek(data, most)
     if batch is None:
         tokens = torch.zeros(getattr(data, "batch_size", None) or 1, context_length, dtype=torch.long)
         return (
             tokens,
             tokens,
         ), f"A stream cannot be looked into, so batches are taken as {tuple(tokens.shape)} tokens."
+    which = "longest" if isinstance(data, Loader) and data.lengths is not None else "first"
     if not stretch:
-        return batch, "Activations are for the shapes of the first batch."
+        return batch, f"Activations are for the shapes of the {which} batch."
 
     def lengthened(tensor: Tensor) -> Tensor:
         tokens = tensor.ndim == 2 and not tensor.is_floating_point()
@@ -93,14 +95,14 @@ def sample_batch(data: Any, context_length: int, *, stretch: bool) -> tuple[Any,
 
     return map_tensors(
         batch, lengthened
-    ), f"Activations are for the first batch, with at least {context_length} tokens a row."
+    ), f"Activations are for the {which} batch, with at least {context_length} tokens a row."
 
 
-def _peek(data: Any) -> Any:
+def _peek(data: Any, most: int | None) -> Any:
     if isinstance(data, list | tuple):
         return data[0] if data else None
     if isinstance(data, Loader) and len(data.dataset):
-        return Dealer(data).any_batch()
+        return Dealer(data).any_batch(most)
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset) and data.batch_size and len(data):
         with randomness.preserved():
             return data.collate_fn([data.dataset[0]] * data.batch_size)

@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from camshaft.core.engine import Engine
 from camshaft.core.passes import Forward
 from camshaft.core.state import State
 from camshaft.core.step import TrainStep
+from camshaft.data.loader import Loader
 from camshaft.distributed.launch import launch
 from camshaft.handlers.ranks.units import shard_units
 from camshaft.kit import run_of
@@ -46,7 +47,8 @@ class AutoTrainer(Engine):
     By default a batch is `(input_ids, labels)`, with the labels already shifted, and the loss is
     the cross-entropy over tokens. With `loss=None`, or with batches that are dicts with `labels`, the
     model computes its own loss. `plan` holds the choice and its reasons, and `handlers` what
-    was attached. `when` schedules validation and checkpoints.
+    was attached. `when` schedules validation and checkpoints. With `samples_per_step` and a `Loader`,
+    an update has that many samples on any hardware, as with `Accumulate(samples=...)`.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class AutoTrainer(Engine):
         experiment: str | None = None,
         when: Every = Every(epochs=1),
         forward: Forward | None = None,
+        samples_per_step: int | Callable[[int], int] | None = None,
     ) -> None:
         given = _Arguments(dict(locals()))
         given.check()
@@ -103,7 +106,8 @@ class AutoTrainer(Engine):
         else:
             modules = [module for module in (model, loss_fn) if isinstance(module, nn.Module)]
             optimizer = build_optimizer(optimizer, modules, learning_rate, weight_decay)
-        batch, source = sample_batch(dataloader, context_length, stretch=given.changed("context_length"))
+        most = -(-samples_per_step // hardware.processes) if isinstance(samples_per_step, int) else None
+        batch, source = sample_batch(dataloader, context_length, stretch=given.changed("context_length"), most=most)
         # A batch of keywords with labels in it is how Hugging Face models are asked for their own loss.
         if not given.changed("loss") and forward is None and isinstance(batch, Mapping) and "labels" in batch:
             loss_fn = None
@@ -118,7 +122,7 @@ class AutoTrainer(Engine):
             batch,
             units=shard_units(model, layers, fsdp_min_num_params),
             autocast=torch.bfloat16 if precision else None,
-            gradients_persist=grad_accum_steps > 1 or hardware.processes > 1,
+            gradients_persist=given.accumulates() or hardware.processes > 1,
         )
         memory = replace(memory, notes=(source, *memory.notes))
         self.plan = make_plan(hardware, memory, preset, use_amp=use_amp, forced=forced)
@@ -139,7 +143,7 @@ class AutoTrainer(Engine):
         if not self.plan.fits:
             warn(
                 f"Training may not fit: it needs about {self.plan.memory_bytes / 2**30:.1f} GiB a process. "
-                "Use smaller batches with grad_accum_steps, or more processes."
+                "Use smaller batches with samples_per_step or grad_accum_steps, or more processes."
             )
 
     def train(self, epochs: int | None = None, max_steps: int | None = None) -> State:
@@ -156,6 +160,8 @@ class AutoTrainer(Engine):
     def _for_the_update(self, given: "_Arguments") -> Iterable[Handler]:
         if given["grad_accum_steps"] > 1:
             yield handlers.Accumulate(given["grad_accum_steps"])
+        if given["samples_per_step"] is not None:
+            yield handlers.Accumulate(samples=given["samples_per_step"])
         if given["grad_clip_norm"] is not None:
             yield handlers.ClipGradients(given["grad_clip_norm"])
         if self.plan.precision is not None:
@@ -229,6 +235,27 @@ class _Arguments(dict[str, Any]):
                 check_positive(option, self[option], zero=True, infinite=True)  # the handler that gets it is stricter
         options = inspect.signature(AutoTrainer).parameters.values()
         check_flags(**{each.name: self[each.name] for each in options if each.annotation is bool})
+        if self["samples_per_step"] is not None:
+            self._check_samples()
+
+    def _check_samples(self) -> None:
+        samples, data = self["samples_per_step"], self["dataloader"]
+        if not callable(samples):
+            check_integer("samples_per_step", samples)
+        if self.changed("grad_accum_steps"):
+            raise ValueError("samples_per_step and grad_accum_steps both set the size of an update. Give only one.")
+        if not isinstance(data, Loader):
+            raise TypeError(
+                f"samples_per_step needs a camshaft.Loader, not a {type(data).__name__}. "
+                "Pass Loader(dataset, batch_size), or count batches with grad_accum_steps."
+            )
+
+    def accumulates(self) -> bool:
+        """Whether one process would need several batches for an update."""
+        samples = self["samples_per_step"]
+        if samples is None:
+            return self.changed("grad_accum_steps")
+        return callable(samples) or bool(samples > self["dataloader"].batch_size)
 
     def changed(self, option: str) -> bool:
         return bool(self[option] != inspect.signature(AutoTrainer).parameters[option].default)

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from camshaft import AutoTrainer, DeviceConfig, Engine, Every, TrainerStrategy, auto_trainer
+from camshaft import AutoTrainer, DeviceConfig, Engine, Every, Loader, TrainerStrategy, auto_trainer
+from camshaft.auto.defaults import sample_batch
 from camshaft.cli import main
 from camshaft.handlers import EventBus
 from camshaft.sinks import JsonlSink
@@ -167,3 +168,26 @@ def test_off_the_main_thread_it_trains_and_saves_with_a_notice(capsys):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(trainer.train).result().step == 2
     assert Path("run/step_00000002").is_dir() and "Only the main thread gets signals" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("batch_size", [2, 7])
+def test_samples_per_step_is_the_same_run_with_any_batch_size(batch_size):
+    trainer = quiet(data=Loader(SAMPLES, batch_size), samples_per_step=5, learning_rate=0.1, use_warmup_cosine=False)
+    state = trainer.train(epochs=2)
+    adamw = functools.partial(torch.optim.AdamW, weight_decay=0)
+    assert state.step == state.total_steps == 6
+    assert_same(state.model, plain_tokens(batched(SAMPLES, 5), optimizer=adamw, epochs=2), 1e-11)
+
+
+def test_samples_per_step_is_refused_beside_grad_accum_steps_or_without_a_loader():
+    with pytest.raises(ValueError, match="Give only one"):
+        quiet(data=Loader(SAMPLES, 2), samples_per_step=4, grad_accum_steps=2)
+    with pytest.raises(TypeError, match=r"needs a camshaft\.Loader, not a list"):
+        quiet(samples_per_step=4)
+
+
+def test_memory_is_estimated_for_the_longest_batch_that_a_rank_can_get():
+    rows = [torch.zeros(length) for length in (1, 2, 9, 3, 8)]
+    loader = Loader(rows, 4, lengths=list(map(len, rows)), collate_fn=nn.utils.rnn.pad_sequence)
+    batch, note = sample_batch(loader, 1024, stretch=False, most=2)
+    assert batch.shape == (9, 2) and "longest" in note

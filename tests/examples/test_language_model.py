@@ -8,6 +8,7 @@ import torch
 from text_files import read_text
 
 from tests.distributed.harness import ROOT, torchrun
+from tests.support import Recorder
 
 TEXT = "“Café” — naïve\n\nsecond line\n"
 
@@ -42,6 +43,25 @@ def test_validation_scores_every_held_out_character_once():
     assert len(language_model.Windows(torch.arange(200), 64)) == 4 and targets[targets >= 0].tolist() == list(
         range(1, 200)
     )
+
+
+def test_several_texts_are_mixed_by_their_weights(monkeypatch):
+    Path("a").write_text("ab" * 100)
+    Path("x").write_text("xyz" * 900)
+    seen, loss = [], language_model.token_loss
+    monkeypatch.setattr(language_model, "MLflowSink", lambda *_, **__: Recorder())
+    monkeypatch.setattr(language_model, "sample", lambda *_: [])
+    monkeypatch.setattr(language_model, "token_loss", lambda logits, y: seen.append(y[:, 0]) or loss(logits, y))
+    language_model.main(["--text", "a", "x", "--weights", "3", "1", "--steps", "2"])
+    assert [(int((first < 2).sum()), len(first)) for first in seen[:2]] == [(9, 12), (9, 12)]
+
+
+@pytest.mark.parametrize(("weights", "cause"), [(["1"], "each of the 2"), (["1", "nan"], "--weights[1] is nan")])
+def test_bad_weights_are_refused_by_name(weights, cause, capsys):
+    Path("text").write_text("ab" * 100)
+    with pytest.raises(SystemExit):
+        language_model.main(["--text", "text", "--text", "text", "--weights", *weights])
+    assert cause in capsys.readouterr().err
 
 
 def test_it_learns_resumes_is_in_mlflow_and_is_the_same_on_two_ranks(capsys):
