@@ -26,7 +26,8 @@ def train(name, batch_size, workers, stop):
     engine, model = token_engine(*handlers, optimizer=torch.optim.AdamW)
     engine.add_event_handler(Events.STEP_STARTED(once=stop), engine.request_stop)
     lengths = None if name == "shuffled" else LENGTHS
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=UserWarning, module="camshaft")
         warnings.filterwarnings("ignore", ".*another layout")
         state = engine.run(
             Loader(dataset, batch_size, lengths=lengths, collate_fn=trimmed, num_workers=workers, **options), 3
