@@ -6,6 +6,7 @@ from camshaft.core.events import Events, Phase
 from camshaft.core.state import State
 from camshaft.core.step import Step, TrainStep
 from camshaft.data.loader import Loader
+from camshaft.data.mixture import Mixture
 from camshaft.kit.every import Every
 from camshaft.kit.handler import Handler, on
 from camshaft.losses.loss import Loss
@@ -27,6 +28,7 @@ __all__ = [
     "Handler",
     "Loader",
     "Loss",
+    "Mixture",
     "Phase",
     "State",
     "Step",

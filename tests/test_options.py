@@ -22,6 +22,7 @@ REQUIRED = {
     "Every": lambda: {"steps": 1},
     "Loader": lambda: {"dataset": range(4), "batch_size": 2},
     "MixedPrecision": lambda: {"precision": "fp16"},
+    "Mixture": lambda: {"datasets": [range(4)], "weights": [1], "length": 4},
     "Profile": lambda: {"directory": "run"},
     "RolloutStep": lambda: {
         "model": (model := nn.Linear(1, 1)),

@@ -5,7 +5,7 @@ from typing import Any
 
 from camshaft.core.state import State
 from camshaft.data.feed import Feed
-from camshaft.data.reader import END
+from camshaft.data.reader import END, NO_SHARE
 
 
 class IgniteFeed(Feed):
@@ -67,5 +67,5 @@ def rest_of_the_pass(feed: Feed) -> Iterator[Any]:
     reader = feed.reader
     if not reader.is_open and not reader.passes:
         reader.open()
-    while reader.is_open and (batch := reader.next()) is not END:
+    while reader.is_open and (batch := reader.next()) is not END and batch is not NO_SHARE:
         yield batch

@@ -13,9 +13,9 @@ from camshaft.compat.ignite_feed import IgniteFeed, rest_of_the_pass
 from camshaft.compat.ignite_internals import LoopHooks
 from camshaft.core.controller import Controller
 from camshaft.core.events import Events, Phase
-from camshaft.core.lengths import total_steps
 from camshaft.data.inspection import length_of
 from camshaft.data.reader import Nothing
+from camshaft.data.run_length import total_steps
 from camshaft.distributed.launch import launch
 
 

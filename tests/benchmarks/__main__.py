@@ -19,6 +19,8 @@ MODULES = {
     "language_step": "language_step",
     **dict.fromkeys(["two_ranks", "rank_memory"], "ranks"),
     **dict.fromkeys(["save_stall", "save_growth", "loader_resume"], "saving"),
+    **dict.fromkeys(["loader_speed", "billion_samples", "padded_tokens"], "data"),
+    "against_trainer": "fine_tuning",
     "crps_speed": "scores",
     **dict.fromkeys(["long_run", "start_up"], "growth"),
     "memory_estimate": "estimates",

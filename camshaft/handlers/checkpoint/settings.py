@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from camshaft.kit import Run, fingerprint, plain_settings, warn
+from camshaft import Loader, Mixture
+from camshaft.kit import Claim, Run, fingerprint, plain_settings, warn
 from camshaft.storage.optimizers import Options, kind_of
 
 CLAIM = "save and resume the run"
@@ -86,6 +87,12 @@ def _of_data(data: Any) -> dict[str, Any]:
         for option in ("batch_size", "seed", "shuffle", "drop_last"):
             if isinstance(value := getattr(owner, option, None), int):
                 settings[f"data.{option}"] = value
+    if isinstance(data, Loader) and data.weights is not None:
+        settings["data.weights"] = _values(torch.tensor(data.weights))
+    if isinstance(items, Mixture):
+        settings["data.mixture.weights"] = _values(torch.tensor(items.weights))
+        settings["data.mixture.lengths"] = [len(source) for source in items.datasets]
+        settings["data.mixture.seed"] = items.seed
     return settings
 
 
@@ -106,6 +113,8 @@ def compare(
         name: value for name, value in saved.items() if name in state or _same(restored.get(name), value)
     }
     changed = sorted(name for name in {*saved, *in_force} if not _same(saved.get(name), in_force.get(name)))
+    if "data.batch_size" in changed and run.claimant(Claim.COUNT_SAMPLES):
+        changed.remove("data.batch_size")
     attached_or_removed = tuple(f"{name}." for name in changed if "attached" in (saved.get(name), built.get(name)))
     for name in changed:
         if not name.startswith(attached_or_removed):
