@@ -1,6 +1,8 @@
 """Converting between iterations, steps and epochs."""
 
 import math
+from bisect import bisect_left
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 from camshaft.data.feed import Feed
@@ -53,6 +55,25 @@ def total_steps(state: Counters, feed: Feed) -> int | None:
     elif state.max_iters is not None and size == 1:
         limits.append(state.max_iters)
     return min(limits, default=None)
+
+
+def total_epochs(state: Counters, feed: Feed, steps: int | None) -> int | None:
+    """The epoch in which a run of so many steps will end."""
+    if state.max_steps is None and state.max_iters is None:
+        return state.max_epochs
+    if steps is None or not (state.epoch_length or _reader_by_samples(feed)):
+        return None
+    names = (*Counters.__annotations__, "window", "layout")
+    trial: Any = SimpleNamespace(
+        **{name: getattr(state, name) for name in names} | {"max_steps": steps, "max_iters": None}
+    )
+
+    def is_enough(epochs: int) -> bool:
+        trial.max_epochs = epochs
+        return total_steps(trial, feed) == steps
+
+    first = max(state.epoch, 1)
+    return first + bisect_left(range(first, first + steps), True, key=is_enough)
 
 
 def plan_settings(state: Counters, feed: Feed) -> list[Any]:

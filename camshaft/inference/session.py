@@ -33,7 +33,7 @@ from .weights import Loan, check_same_weights, is_split, reshard, tensor_size
 ScoreBatch = Callable[[Passes, Any], Iterable[tuple[str, Scored]]]
 
 _SPLITS_LAYERS = "split the layers over ranks"
-_SETTING_UP = (Phase.PARTITION, Phase.DISTRIBUTE, Phase.COMPILE, Phase.SEED)
+_SETTING_UP = (Phase.PARTITION, Phase.DISTRIBUTE, Phase.COMPILE)
 
 
 class _NoTraining(Step):
@@ -101,7 +101,7 @@ def _checked(handlers: Iterable[Handler], caller: str) -> list[Handler]:
 def _takes_part(handler: Handler) -> bool:
     methods = [member for kind in type(handler).__mro__ for member in vars(kind).values()]
     marks = [mark for method in methods for mark in getattr(method, "camshaft_events", ())]
-    return any(
+    return hasattr(handler, "offered_seed") or any(
         event.name.startswith("VALIDATION_") or (event.name == "STARTED" and phase in _SETTING_UP)
         for events, phase in marks
         for event in (events if isinstance(events, EventsList) else [events])

@@ -19,6 +19,7 @@ from camshaft.core.events import Events, Phase
 from camshaft.core.state import State
 from camshaft.core.step import Step
 from camshaft.data import randomness
+from camshaft.data.run_length import total_epochs
 
 if TYPE_CHECKING:
     from camshaft.kit.handler import Handler
@@ -84,6 +85,10 @@ class Run:
         total, share = self.state.total_steps, self._controller.turns.share
         owners = [name for name, step in self.steps.items() if optimizer in step.optimizers]
         return None if total is None else sum(share(name, total) for name in owners)
+
+    def total_epochs(self) -> int | None:
+        """Return the epoch in which the run will end, if that can be known. Call it from Phase.PLAN of STARTED on."""
+        return total_epochs(self.state, self._controller.epochs.feed, self.state.total_steps)
 
     @property
     def modules(self) -> list[nn.Module]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from camshaft import Events, Every
+from camshaft import Events, Every, Loader
 from camshaft.handlers import Accumulate, Checkpoint, EventBus, Schedule, Seed, Validate, WarmupCosine
 from tests.support import (
     Recorder,
@@ -263,3 +263,16 @@ def test_building_is_refused_without_a_length_or_a_scheduler():
         built_engine(lambda optimizer, total_steps: 0.1)[0].run(FIVE)
     with pytest.raises(TypeError, match=r"function \(optimizer, total_steps\)"):
         Schedule(lambda optimizer: None)
+
+
+@pytest.mark.parametrize("samples", [3, lambda step: 1 + step % 4])
+@pytest.mark.parametrize("limit", [{"max_steps": 13}, {"max_epochs": 4}, {"max_iters": 22}])
+def test_the_length_is_true_for_updates_of_so_many_samples(samples, limit):
+    told = {}
+
+    def told_in(per):
+        return lambda optimizer, total_steps: told.update({per: total_steps}) or lr_scheduler.StepLR(optimizer, 1)
+
+    handlers = Schedule(told_in("step"), name="step"), Schedule(told_in("epoch"), per="epoch")
+    state = token_engine(Accumulate(samples=samples), *handlers)[0].run(Loader(token_samples(10), 2), **limit)
+    assert told == {"step": state.step, "epoch": state.epoch}

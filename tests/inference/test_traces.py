@@ -18,6 +18,7 @@ from camshaft.handlers import (
     EventBus,
     GracefulStop,
     GradientSync,
+    Schedule,
     Seed,
     Shard,
     ToDevice,
@@ -111,7 +112,16 @@ def test_a_handler_of_ones_own_takes_part():
 
 
 @pytest.mark.parametrize(
-    "make", [EMA, EventBus, GracefulStop, lambda: Checkpoint("run"), lambda: ClipGradients(1), lambda: Validate([0])]
+    "make",
+    [
+        EMA,
+        EventBus,
+        GracefulStop,
+        lambda: Schedule(lambda optimizer, total_steps: None),
+        lambda: Checkpoint("run"),
+        lambda: ClipGradients(1),
+        lambda: Validate([0]),
+    ],
 )
 def test_a_handler_that_would_do_nothing_is_refused(make):
     with pytest.raises(ValueError, match=r"belongs to a training run.*load_model.*ema.applied"):

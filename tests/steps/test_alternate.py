@@ -293,3 +293,9 @@ def overlapping():
 def test_bad_input_is_refused_by_name(make, words):
     with pytest.raises((TypeError, ValueError), match=words):
         make()
+
+
+def test_each_turn_gets_so_many_samples():
+    engine, models = gan(Accumulate(samples=7), turns=TURNS)
+    engine.run(Loader(DATA, 3), max_epochs=2)
+    assert_same(models, plain_gan(DATA, 7, ORDER, epochs=2)[0], 1e-12)

@@ -1,7 +1,6 @@
 """The length that a scheduler was built for, and the run's in the same unit."""
 
 import inspect
-import math
 from typing import Any
 
 from torch.optim import Optimizer
@@ -14,14 +13,7 @@ from .driver import Driver
 
 def run_length(run: Run, optimizer: Optimizer, per: str) -> int | None:
     """The run's epochs for `per="epoch"`, and otherwise the optimizer's updates."""
-    state = run.state
-    if per != "epoch":
-        return run.total_updates(optimizer)
-    if state.max_steps is None and state.max_iters is None:
-        return state.max_epochs
-    if state.total_steps is None or not state.epoch_length:
-        return None
-    return math.ceil(state.total_steps / math.ceil(state.epoch_length / state.window.size))
+    return run.total_epochs() if per == "epoch" else run.total_updates(optimizer)
 
 
 def own_length(scheduler: Any) -> int | None:
