@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ class Turns:
         #: The guess of a window's count, which `WindowKeeper` explains. Steps' counts may be far apart.
         self.references: dict[str, float] = {}
         self._updates: dict[str, int] = {}
+        #: Each name's updates beyond its share, at the resume that last changed the cycle.
+        self._ahead: dict[str, int] = {}
 
     def current(self) -> tuple[str, Step]:
         """The open window's, or else the next one's. A skipped window uses up its turn."""
@@ -26,7 +29,9 @@ class Turns:
     def share(self, name: str, windows: int) -> int:
         """How many of the run's first so many windows go to this name."""
         cycles, rest = divmod(windows, len(self.cycle))
-        return sum(cycles + (place < rest) for place, (own, _) in enumerate(self.cycle) if own == name)
+        return self._ahead.get(name, 0) + sum(
+            cycles + (place < rest) for place, (own, _) in enumerate(self.cycle) if own == name
+        )
 
     def updates(self) -> dict[str, int]:
         """The applied updates of each name."""
@@ -39,10 +44,14 @@ class Turns:
             self._updates[name] = self.updates().get(name, 0) + 1
 
     def counters(self) -> dict[str, Any]:
-        named = {name: [self.updates().get(name, 0), self.references.get(name)] for name, _ in self.cycle if name}
-        return {"reference": self.references.get(""), **({"turns": named} if named else {})}
+        names = [name for name, _ in self.cycle]
+        turns = {"cycle": names, "updates": self.updates(), "ahead": self._ahead, "references": self.references}
+        return {"reference": self.references.get(""), **({"turns": deepcopy(turns)} if any(names) else {})}
 
     def load_counters(self, counters: dict[str, Any]) -> None:
-        named = counters.get("turns") or {"": [0, counters.get("reference")]}
-        self._updates = {name: updates for name, (updates, _) in named.items()}
-        self.references = {name: reference for name, (_, reference) in named.items() if reference is not None}
+        turns, reference = deepcopy(counters.get("turns", {})), counters.get("reference")
+        self.references = turns.get("references", {} if reference is None else {"": reference})
+        self._updates, self._ahead = turns.get("updates", {}), turns.get("ahead", {})
+        if turns and turns["cycle"] != [name for name, _ in self.cycle]:
+            self._ahead = {}
+            self._ahead = {name: made - self.share(name, counters["step"]) for name, made in self._updates.items()}

@@ -299,3 +299,36 @@ def test_each_turn_gets_so_many_samples():
     engine, models = gan(Accumulate(samples=7), turns=TURNS)
     engine.run(Loader(DATA, 3), max_epochs=2)
     assert_same(models, plain_gan(DATA, 7, ORDER, epochs=2)[0], 1e-12)
+
+
+def one_cycle(optimizer, total_steps):
+    return torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps)
+
+
+def rates_of(name, engine):
+    seen = record(
+        engine, Events.OPTIMIZER_STEPPED, lambda state: (state.window.turn, state.metrics.get(f"train/{name}/lr"))
+    )
+    engine.run([gradients(1)] * 4, max_steps=24)
+    return [rate for turn, rate in seen if turn == name]
+
+
+def test_updates_beyond_a_schedule_keep_its_last_rate():
+    engine = Engine(Alternate(weight_steps("a", "b"))).attach(Schedule(one_cycle))
+    engine.add_event_handler(Events.BACKWARD_COMPLETED(once=[1, 3, 5, 7]), lambda: engine.state.window.skip())
+    planned = rates_of("b", Engine(Alternate(weight_steps("a", "b"))).attach(Schedule(one_cycle)))
+    assert rates_of("b", engine) == [*planned, planned[-1], planned[-1]]
+
+
+def test_a_schedule_ends_with_the_run_after_the_turns_have_changed():
+    def rates(turns, stop=None):
+        engine = Engine(Alternate(weight_steps("a", "b"), turns)).attach(Schedule(one_cycle), Checkpoint("run"))
+        if stop:
+            stop_at(engine, stop)
+        return rates_of("a", engine)
+
+    assert len(rates({"a": 3}, 12)) == 9
+    with pytest.warns(UserWarning, match="turns was"):
+        later = rates(None, 16)
+    later += rates(None)
+    assert len(later) == 6 and later[-2] > later[-1] == pytest.approx(1 / 25 / 1e4)

@@ -75,7 +75,7 @@ class Builder:
             self._set_rates(restored, keep_bases=True)
             driver.load_state_dict(saved["driver"], name)
         elif run.state.resumed and self._metric is None:
-            _catch_up(driver, run)
+            _catch_up(driver, run, length or 1)
             if run.state.layout.rank == 0 and not run.state.finished:
                 notify(f"{name} has built a new schedule of length {length}, and joins it at step {run.state.step}.")
         return driver
@@ -100,13 +100,13 @@ class Builder:
         self._saved = state
 
 
-def _catch_up(driver: Driver, run: Run) -> None:
+def _catch_up(driver: Driver, run: Run, length: int) -> None:
     state, updates = run.state, run.updates(driver.scheduler.optimizer)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*before `optimizer.step|.*has been overridden")
-        for epoch in range(1, state.epoch - state.in_epoch + 1) if driver.per == "epoch" else ():
+        for epoch in range(1, min(state.epoch - state.in_epoch, length) + 1) if driver.per == "epoch" else ():
             driver.after_epoch(epoch, updates)
-        for update in range(1, updates + 1) if driver.per == "step" else ():
+        for update in range(1, min(updates, length) + 1) if driver.per == "step" else ():
             driver.after_update(state.epoch, update)
 
 

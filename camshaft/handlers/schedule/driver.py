@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -31,6 +32,8 @@ class Driver:
         self._epoch_score: float | None = None
         #: What it was built with. Loading replaces these too, so a change in the program needs a warning.
         self.built = _options_of(scheduler)
+        #: The number of updates after which the rate stays as it is.
+        self.last_update: float = math.inf
 
     def _check_occasion(self, per: str) -> None:
         kind, step = type(self.scheduler).__name__, self._step
@@ -56,6 +59,8 @@ class Driver:
         return {**peaks, **getattr(first_rule, "keywords", {}), **self.built}
 
     def after_update(self, epoch: int, updates: int) -> None:
+        if updates >= self.last_update:
+            return
         if hasattr(self.scheduler, "step_update"):
             self.scheduler.step_update(updates)
         elif self.per == "step":

@@ -1,5 +1,6 @@
 """Driving a learning-rate scheduler."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,7 @@ class Schedule(Handler):
 
     Args:
         scheduler: a scheduler, or a function `(optimizer, total_steps)` that builds one. The function is called
-            as each run starts, for each optimizer, with the number of times that the scheduler will be stepped.
+            as each run starts, for each optimizer, with its number of updates, or of epochs for per="epoch".
         per: "step" steps it after each update of its optimizer, and "epoch" after each epoch. A scheduler whose
             `step` requires the epoch or the step, as timm's do, is given the number that have been completed.
         metric: steps it after each validation instead, with this metric's value, as `ReduceLROnPlateau` needs.
@@ -88,6 +89,9 @@ class Schedule(Handler):
             warn_of_another_length(run, self._given)
         elif run.state.epoch_length != 0:  # the loop has the better message for empty data
             run.state.run_contexts.enter_context(self._built(run))
+        # Where steps take turns, one's skips give the others more updates than were planned.
+        for driver in self._drivers if len(run.steps) > 1 and self.per == "step" else ():
+            driver.last_update = run.total_updates(driver.scheduler.optimizer) or math.inf
         if self._score is None:
             return
         self._score.check(run, self.name)
