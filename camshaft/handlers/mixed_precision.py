@@ -76,12 +76,16 @@ class MixedPrecision(Handler):
     def _scale_of(self, turn: str) -> _Scale:
         return self._scales.get(turn) or self._scales.setdefault(turn, _Scale(float(self.init_scale)))
 
+    def offered_dtype(self, device: torch.device) -> torch.dtype | None:
+        """The type that the passes run in on this device, or None for full precision."""
+        if self.precision == "auto" and device.type != "cpu":
+            return torch.bfloat16 if has_bf16(device) else torch.float16
+        return _DTYPES.get(self.precision)
+
     @on(Events.STARTED, phase=Phase.COMPILE)
     def choose(self, engine: Engine) -> None:
-        state, precision = run_of(engine).state, self.precision
-        if precision == "auto" and state.device.type != "cpu":
-            precision = "bf16" if has_bf16(state.device) else "fp16"
-        self._dtype = _DTYPES.get(precision)
+        state = run_of(engine).state
+        self._dtype = self.offered_dtype(state.device)
         if self._dtype is None and state.layout.rank == 0:
             notify("MixedPrecision('auto') keeps full precision on a CPU.")
         trained = (parameter for parameter in state.model.parameters() if parameter.requires_grad)

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._random import manual_seed
 
 from camshaft import Engine, Events, Handler, Phase, State, on
 from camshaft.kit import (
@@ -143,7 +145,25 @@ def start_equal(run: Run) -> None:
     unsaved = {name: buffer for name, buffer, persistent in _buffers_of(run) if not persistent}
     shapes = gather_json(run.state.layout, {name: list(buffer.shape) for name, buffer in unsaved.items()})
     tensors += [each for name, each in unsaved.items() if all(own.get(name) == list(each.shape) for own in shapes)]
-    copy_from_first_rank(run.state.layout, [tensor for tensor in tensors if not isinstance(tensor, DTensor)])
+    tensors = [tensor for tensor in tensors if not isinstance(tensor, DTensor) and not tensor.is_meta]
+    on_host = [tensor for tensor in tensors if tensor.is_cpu]
+    copy_from_first_rank(run.state.layout, [tensor for tensor in tensors if not tensor.is_cpu])
+    if _alike(run, [fingerprint(tensor) for tensor in on_host]):  # as after one seed, or loading one file
+        return
+    if run.state.device.type == "cpu":
+        copy_from_first_rank(run.state.layout, on_host)
+        return
+    for tensor in on_host:  # one at a time through the device, whose links are far faster than the host's
+        staged = tensor.detach().to(run.state.device)
+        copy_from_first_rank(run.state.layout, [staged])
+        tensor.detach().copy_(staged)
+
+
+def keep_generators_apart(state: State, mesh: DeviceMesh) -> None:
+    """Unless DTensor has been seeded, its first random operation gives all ranks the first one's generator."""
+    if mesh.device_type != "cpu":  # there it keeps no track of the generator
+        with preserved_randomness(state.device):
+            manual_seed(0, mesh)
 
 
 def average_gradients(state: State, parameters: Iterable[Tensor]) -> None:

@@ -1,10 +1,14 @@
 """Data parallelism with sharded weights, gradients and optimizer state."""
 
+import inspect
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.tensor.experimental import implicit_replication
 
 from camshaft import Engine, Events, Phase, on
 from camshaft.kit import (
@@ -17,10 +21,13 @@ from camshaft.kit import (
     notify,
     run_of,
     same_on_all_ranks,
+    suggest,
 )
 
+from .calls import Calls
+from .precision import Dtypes, check_dtypes, keep_embeddings_wide, policy_for, weights_of_norms
 from .rebind import optimizers_following
-from .replicas import DEFAULT_TIMEOUT, Replicas, average_gradients, start_equal
+from .replicas import DEFAULT_TIMEOUT, Replicas, average_gradients, keep_generators_apart, start_equal
 from .units import DEFAULT_MIN_PARAMS, check_layers, roots_of, shard_units
 from .usage import Usage
 
@@ -34,6 +41,11 @@ class Shard(Replicas):
     gradients during a window; without it they are whole, and are reduced once. `prefetch` is how
     many units ahead to gather; at 0, FSDP's own overlap remains. An optimizer and a scheduler
     that were built beforehand keep working.
+
+    With `MixedPrecision`, weights are gathered in its 16-bit type and gradients are reduced in
+    float32, unless `gather_dtype` or `reduce_dtype` says otherwise. The model's methods, such as
+    `generate`, work when all ranks call them. `methods` names those that use a weight before
+    they call any layer.
     """
 
     needs = "step"
@@ -53,6 +65,9 @@ class Shard(Replicas):
         broadcast_buffers: bool = True,
         timeout: float = DEFAULT_TIMEOUT,
         name: str | None = None,
+        gather_dtype: torch.dtype | None = None,
+        reduce_dtype: torch.dtype | None = None,
+        methods: str | Iterable[str] | None = None,
     ) -> None:
         super().__init__(uneven=uneven, broadcast_buffers=broadcast_buffers, check=False, timeout=timeout, name=name)
         check_integer("min_params", min_params)
@@ -60,6 +75,7 @@ class Shard(Replicas):
         check_flags(
             cpu_offload=cpu_offload, reshard_after_forward=reshard_after_forward, reduce_every_batch=reduce_every_batch
         )
+        check_dtypes(gather_dtype=gather_dtype, reduce_dtype=reduce_dtype)
         if not isinstance(hybrid, bool):
             check_integer("hybrid", hybrid)
         self.layers = (layers,) if isinstance(layers, type) else None if layers is None else tuple(layers)
@@ -69,6 +85,12 @@ class Shard(Replicas):
         self.reshard_after_forward = reshard_after_forward
         self.prefetch = prefetch
         self.reduce_every_batch = reduce_every_batch
+        self.gather_dtype = gather_dtype
+        self.reduce_dtype = reduce_dtype
+        self.methods = (methods,) if isinstance(methods, str) else None if methods is None else tuple(methods)
+        self._dtypes = Dtypes()
+        self._calls: list[Calls] = []
+        self._is_narrow = self._holds_gradients = False
         self._roots: list[Any] = []
         self._units: list[Any] = []
         self._usage: Usage | None = None
@@ -77,12 +99,26 @@ class Shard(Replicas):
         super().on_attach(attachment)
         check_layers(attachment.run.state.model, self.layers)  # these fail now, even in one process
         self._roots = roots_of({name: step.model for name, step in attachment.run.steps.items()})
+        for name in self.methods or ():
+            if name == "forward" or not any(inspect.ismethod(getattr(root, str(name), None)) for root in self._roots):
+                hint = suggest(name, (known for root in self._roots for known in dir(root) if known != "forward"))
+                raise ValueError(f"methods names {name!r}, which is none of the model's methods beside forward.{hint}")
         if launch().world_size > 1:
             attachment.claim(Claim.PLACE_MODEL)
         if self.hybrid:
             attachment.need_layout(shard_size="node" if self.hybrid is True else self.hybrid)
         if not self.reduce_every_batch:
             attachment.wrap_passes(self._reduce_only_at_the_end, Phase.DISTRIBUTE)
+
+    def keeps_shards_on_host(self) -> bool:
+        """For a handler that allocates the shards."""
+        return self.cpu_offload and bool(self._units)
+
+    @on(Events.STARTED, phase=Phase.PLACE)
+    def reshard_after_earlier_calls(self, engine: Engine) -> None:
+        for calls in self._calls:
+            calls.abandon()
+        self._reshard()
 
     @on(Events.STARTED, phase=Phase.DISTRIBUTE)
     def shard(self, engine: Engine) -> None:
@@ -95,15 +131,21 @@ class Shard(Replicas):
         embeddings = [part for part in state.model.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
         if any(embedding.sparse and embedding.weight.requires_grad for embedding in embeddings):
             raise ValueError("Sparse gradients cannot be sharded. Build the embedding with sparse=False.")
+        policy = policy_for(run, self.gather_dtype, self.reduce_dtype)
         start_equal(run)
         replicated = (layout.shard_size or layout.replicas) < layout.replicas
         mesh = layout.weight_mesh[("replicate", "shard") if replicated else ("shard",)]
         offload = CPUOffloadPolicy(pin_memory=state.device.type == "cuda") if self.cpu_offload else OffloadPolicy()
         inner = {root: shard_units(root, self.layers, self.min_params) for root in self._roots}
         self._units = [unit for root, layers in inner.items() for unit in (*layers, root)]
-        scalars = {parameter for parameter in state.model.parameters() if parameter.ndim == 0}  # cannot be cut
-        for parameter in scalars:
-            parameter.data = parameter.data.to(state.device)
+        whole = {parameter for parameter in state.model.parameters() if parameter.ndim == 0}  # cannot be cut
+        self._is_narrow = policy.param_dtype is not None
+        if self._is_narrow:
+            whole |= weights_of_norms(state.model)
+            keep_embeddings_wide(state.model)
+        for parameter in whole:
+            parameter.data = parameter.data if parameter.is_meta else parameter.data.to(state.device)
+        keep_generators_apart(state, mesh)
         with optimizers_following(state):
             for unit in self._units:
                 # The root's backward pass comes straight after its forward pass.
@@ -113,11 +155,30 @@ class Shard(Replicas):
                     mesh=mesh,
                     reshard_after_forward=reshard,
                     offload_policy=offload,
-                    ignored_params=scalars,
+                    mp_policy=policy,
+                    ignored_params=whole,
                 )
         self._usage = Usage(state, self._units)
+        for unit in self._units:
+            unit.register_forward_pre_hook(torch.compiler.disable(self._when_gathered))
+        self._calls = [
+            Calls(root, state, policy.param_dtype, self.methods or (), self._when_gathered) for root in inner
+        ]
         for layers in inner.values() if self.prefetch else ():
             self._set_prefetch(layers)
+
+    def _when_gathered(self, unit: Any, inputs: Any = None) -> None:
+        if self._usage is None:
+            return
+        weights = self._usage.weights_of(unit)
+        self._usage.watch(unit)
+        self._dtypes.follow(unit, weights)
+        if self._holds_gradients and torch.is_grad_enabled():
+            # Only now, since FSDP fails to hold back the gradients of a unit that it has never gathered.
+            unit.set_requires_gradient_sync(False, recurse=False)
+            for weight in weights:
+                if weight.requires_grad and weight.grad is None:  # or used and unused ones end in different types
+                    weight.grad = torch.zeros_like(weight)
 
     def _set_prefetch(self, layers: list[Any]) -> None:
         for index, unit in enumerate(layers):
@@ -130,9 +191,13 @@ class Shard(Replicas):
             self._usage.start()
 
     def _reduce_only_at_the_end(self, forward: Callable[[], Tensor], last: bool) -> Tensor:
-        for root in self._roots if self._units else ():
-            root.set_requires_gradient_sync(last)
-        return forward()
+        for root in self._roots if self._units and last else ():
+            root.set_requires_gradient_sync(True)
+        self._holds_gradients = not last
+        try:
+            return forward()
+        finally:
+            self._holds_gradients = False
 
     @on(Events.GRADIENTS_READY, phase=Phase.SYNC)
     @same_on_all_ranks
@@ -143,6 +208,8 @@ class Shard(Replicas):
             self._usage.settle()
             parameters = named_parameters(state.model, state.loss_fn).values()
             average_gradients(state, (parameter for parameter in parameters if type(parameter) is nn.Parameter))
+        if self._is_narrow:  # a fused optimizer, or torch's clipping, gets sharded and whole weights in one call
+            state.update_contexts.enter_context(implicit_replication())
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.SYNC)
     def explain(self, engine: Engine, error: BaseException) -> None:
@@ -150,6 +217,11 @@ class Shard(Replicas):
             error.add_note(
                 "A weight was used after Shard had freed it. A gradient of a gradient does that, as in a gradient "
                 "penalty, and FSDP cannot follow it. Use GradientSync."
+            )
+        if self._is_narrow and isinstance(error, RuntimeError) and re.search("BFloat16|Half|b?float16", str(error)):
+            error.add_note(
+                "Shard gathers the weights in 16 bits. If the model uses one with autocast turned off, "
+                "pass Shard(gather_dtype=torch.float32)."
             )
 
     @on(Events.VALIDATION_STARTED, phase=Phase.DISTRIBUTE)

@@ -23,7 +23,7 @@ from camshaft.kit import (
 )
 
 from .rebind import optimizers_following
-from .replicas import start_equal
+from .replicas import keep_generators_apart, start_equal
 
 
 class TensorParallel(Handler):
@@ -58,6 +58,7 @@ class TensorParallel(Handler):
         if state.layout.tensor_size > 1 and not self._applied:
             self._applied = True
             start_equal(run_of(engine))
+            keep_generators_apart(state, state.layout.weight_mesh["tensor"])
             with optimizers_following(state):
                 parallelize_module(state.model, state.layout.weight_mesh["tensor"], self.plan)
 

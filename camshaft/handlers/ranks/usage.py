@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from camshaft import State
@@ -18,6 +17,8 @@ class Usage:
         self._state = state
         #: Each weight's module and name. It is a shard between passes, and another tensor while its unit computes.
         self._places: list[tuple[nn.Module, str]] = []
+        #: Each unit's number, and the indices of its own weights among those.
+        self._units: dict[nn.Module, tuple[int, range]] = {}
         self._hooked: dict[int, Tensor] = {}
         self._used: set[int] = set()
         self._units_run: list[int] = []
@@ -32,12 +33,17 @@ class Usage:
                     if weight not in seen and type(weight) is not nn.Parameter:
                         seen.add(weight)
                         self._places.append((module, name))
-            hook = partial(self._before_unit, number, range(first, len(self._places)))
-            unit.register_forward_pre_hook(torch.compiler.disable(hook))
+            self._units[unit] = number, range(first, len(self._places))
 
-    def _before_unit(self, number: int, places: range, unit: nn.Module, inputs: Any) -> None:
+    def weights_of(self, unit: nn.Module) -> list[Tensor]:
+        """Those that are gathered with this unit, and not with one inside it."""
+        return [getattr(*self._places[place]) for place in self._units[unit][1]]
+
+    def watch(self, unit: nn.Module) -> None:
+        """Call it when a unit has been gathered for a forward pass."""
         if not self._state.window.is_open:
             return
+        number, places = self._units[unit]
         self._units_run.append(number)
         for place in places:
             weight = getattr(*self._places[place])
