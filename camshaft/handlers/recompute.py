@@ -1,0 +1,166 @@
+"""Activation checkpointing."""
+
+import functools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import Attachment, preserved_randomness, run_of, same_on_all_ranks
+
+Layer = type[nn.Module] | nn.Module
+
+
+class Recompute(Handler):
+    """Keep only the inputs of some layers for the backward pass, and compute the rest again there.
+
+    The update is the same bit for bit: the second pass draws the same dropout masks, and changes no
+    buffer. The model's keys stay as they are.
+
+    Args:
+        layers: a class of modules or one of the model's modules, or a list of either.
+
+    >>> from camshaft import TrainStep
+    >>> model = nn.Sequential(*(nn.TransformerEncoderLayer(4, 2, 8) for _ in range(2)))
+    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), nn.MSELoss()))
+    >>> engine.attach(Recompute(nn.TransformerEncoderLayer)).run([(torch.ones(3, 4), torch.ones(3, 4))]).step
+    1
+    """
+
+    needs = "model"
+    claims = ("recompute activations",)
+    reported_metrics = ()
+
+    def __init__(self, layers: Layer | Iterable[Layer], *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        is_list = isinstance(layers, Iterable) and not isinstance(layers, type | nn.Sequential)
+        self.layers: tuple[Any, ...] = tuple(layers) if is_list else (layers,)  # type: ignore[arg-type]
+        kinds = [layer if isinstance(layer, type) else type(layer) for layer in self.layers]
+        if not kinds or not all(issubclass(kind, nn.Module) for kind in kinds):
+            raise TypeError(f"layers must be module classes, such as TransformerBlock, or modules, not {layers!r}.")
+        self._modules: list[nn.Module] = []
+        self._configs: list[Any] = []
+        self._caches_off = ExitStack()
+        self._buffers: list[tuple[Tensor, Tensor]] = []
+
+    def on_attach(self, attachment: Attachment) -> None:
+        modules = list(attachment.run.state.model.modules())
+        for layer in self.layers:
+            matches = [module for module in modules if _matches(module, layer)]
+            label = layer.__name__ if isinstance(layer, type) else f"such {type(layer).__name__}"
+            if not matches:
+                present = sorted({type(module).__name__ for module in modules})
+                raise ValueError(f"The model has no {label}. It has: {', '.join(present)}.")
+            if any(type(module).forward is nn.Module.forward for module in matches):
+                raise ValueError(f"A {type(matches[0]).__name__} is never called. Name the layers inside it.")
+
+    @on(Events.STARTED, phase=Phase.DISTRIBUTE)
+    def wrap(self, engine: Engine) -> None:
+        model = run_of(engine).state.model
+        self._modules = list(dict.fromkeys(self._outermost(model)))
+        configs = (vars(module).get("config") for module in model.modules())
+        self._configs = list({id(each): each for each in configs if hasattr(each, "use_cache")}.values())
+        for module in self._modules:
+            if getattr(module, "recomputes_activations", False):
+                continue
+            # Inside the module's hooks, so that FSDP's run once. A partial, so that a deep copy calls its own layer.
+            wrapped = functools.partial(_recomputed, module, module.forward)
+            vars(module).update(forward=functools.update_wrapper(wrapped, module.forward), recomputes_activations=True)
+
+    def _outermost(self, module: nn.Module) -> Iterator[nn.Module]:
+        if any(_matches(module, layer) for layer in self.layers):
+            yield module
+        else:
+            yield from (found for child in module.children() for found in self._outermost(child))
+
+    @on(Events.ITERATION_STARTED, phase=Phase.FINISH)
+    def turn_caches_off(self, engine: Engine) -> None:
+        """A Hugging Face model would add each layer's keys and values to its cache twice."""
+        for config in self._configs:
+            if config.use_cache:
+                self._caches_off.callback(setattr, config, "use_cache", config.use_cache)
+                config.use_cache = False
+
+    @on(Events.ITERATION_COMPLETED | Events.RUN_ENDING | Events.EXCEPTION_RAISED, phase=Phase.PLACE)
+    def turn_caches_on(self, engine: Engine, error: BaseException | None = None) -> None:
+        self._caches_off.close()
+
+    @on(Events.BACKWARD_STARTED, phase=Phase.FINISH)
+    def remember_buffers(self, engine: Engine) -> None:
+        """A compiled layer's second pass is out of our hands, and may move its running statistics again."""
+        if any(module._compiled_call_impl is not None for module in _called(run_of(engine).state.model)):
+            self._buffers = [(each, each.clone()) for layer in self._modules for _, _, each in _saved_buffers(layer)]
+
+    @on(Events.BACKWARD_COMPLETED, phase=Phase.PLACE)
+    @same_on_all_ranks
+    def put_buffers_back(self, engine: Engine) -> None:
+        while self._buffers:
+            buffer, before = self._buffers.pop()
+            buffer.data.copy_(before)
+
+
+def _matches(module: nn.Module, layer: Layer) -> bool:
+    return isinstance(module, layer) if isinstance(layer, type) else module is layer
+
+
+def _called(model: nn.Module) -> Iterable[nn.Module]:
+    """The model, or the several that a container holds."""
+    return model.children() if type(model) in (nn.ModuleDict, nn.ModuleList) else [model]
+
+
+def _recomputed(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    values, names = (*args, *kwargs.values()), tuple(kwargs)
+    if any(hasattr(value, "get_seq_length") for value in values):
+        if not layer.training:
+            return forward(*args, **kwargs)
+        raise ValueError(
+            f"A recomputed {type(layer).__name__} was given a cache of keys and values, and would add to it twice. "
+            "Call the model with use_cache=False and no cache, or leave Recompute out."
+        )
+
+    # All by position, since torch looks only there for the devices whose generators it must rewind.
+    def call(*values: Any) -> Any:
+        return forward(*values[: len(args)], **dict(zip(names, values[len(args) :], strict=True)))
+
+    if torch.compiler.is_compiling():
+        return checkpoint(call, *values, use_reentrant=False)
+    return checkpoint(call, *values, use_reentrant=False, context_fn=lambda: (nullcontext(), _Rewind(layer)))
+
+
+def _saved_buffers(layer: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """One that is not saved is a cache, which a second pass finds as it needs it."""
+    for module in layer.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                yield module, name, buffer
+
+
+class _Rewind:
+    """A context in which a layer finds the buffers, and the generators that are not torch's, as it did before.
+
+    It is entered once for each backward pass, so twice under a gradient penalty.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._buffers = [(module, name, buffer.clone()) for module, name, buffer in _saved_buffers(layer)]
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+        self._undo = ExitStack()
+
+    def __enter__(self) -> None:
+        self._undo.enter_context(preserved_randomness())
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        for module, name, before in self._buffers:
+            self._undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, before.clone())
+
+    def __exit__(self, *error: object) -> None:
+        self._undo.close()
