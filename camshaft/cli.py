@@ -21,12 +21,13 @@ def build_parser() -> argparse.ArgumentParser:
     listing = commands.add_parser("inspect", help="list and verify the checkpoints in a folder")
     listing.add_argument("directory", type=Path)
     listing.add_argument("--json", action="store_true", help="print one JSON list, with each checkpoint's settings")
-    export = commands.add_parser("export", help="write a checkpoint's weights as one safetensors file")
+    export = commands.add_parser("export", help="write a checkpoint's weights as one safetensors file, or as shards")
     export.add_argument("directory", type=Path)
-    export.add_argument("file", type=Path)
+    export.add_argument("file", type=Path, help="the file to write, or the folder for shards")
     export.add_argument("--which", default="newest", help="newest (the default), best, or a step")
     export.add_argument("--weights", default="scored", choices=("scored", "raw", "ema"))
     export.add_argument("--model", help="the name of one model, where the run trained several")
+    export.add_argument("--max-shard-size", help="write indexed shards of at most this size, such as 5GB")
     sync = commands.add_parser("sync", help="send spooled metrics to MLflow")
     sync.add_argument("spool", type=Path, nargs="?", default=Path(".camshaft/spool"))
     sync.add_argument("--tracking-uri", help="instead of the one that the run was given")
@@ -43,7 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             return sync(args.spool, args.tracking_uri)
         if args.command == "export":
             which = int(args.which) if args.which.isdecimal() else args.which
-            export(args.directory, args.file, which=which, weights=args.weights, model=args.model)
+            export(
+                args.directory,
+                args.file,
+                which=which,
+                weights=args.weights,
+                model=args.model,
+                max_shard_size=args.max_shard_size,
+            )
             print(printable(f"Wrote {args.file}"))
         else:
             print(printable(doctor()))

@@ -53,7 +53,7 @@ def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, 
     if on_meta := [k for k, tensor in sized.items() if k in stored and tensor.is_meta]:
         raise CheckpointError(
             f"The model's {on_meta[0]} is on the meta device, so nothing can be loaded into it. Build the model on "
-            "a real device. Or call model.to_empty(device=...) first, and then set its ties and unsaved buffers again."
+            "a real device, or attach Materialize(weights=...) to its engine."
         )
     # A bare file has a tied weight under one of its names only.
     present = {identity(tensor) for k, tensor in sized.items() if k in stored}

@@ -2,21 +2,22 @@
 
 import json
 import math
+import os
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from camshaft.distributed import shards
 from camshaft.distributed.devices import available_devices
 from camshaft.storage import codec
-from camshaft.storage.errors import Damaged
+from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.manifest import FILE_NAME, Manifest
 from camshaft.storage.subclasses import Flattened
 
@@ -29,6 +30,29 @@ def utf8_name(path: Path) -> Iterator[str]:
         return
     with path.open("rb") as file:
         yield f"/dev/fd/{file.fileno()}"
+
+
+def open_file(path: Path, *, streaming: bool = False) -> Any:
+    """Map a safetensors file. With `streaming`, a tensor's pages leave the process when that tensor is freed."""
+    if streaming:
+        return _MappedAnew(path)
+    with utf8_name(path) as name:
+        return safe_open(name, "pt")
+
+
+class _MappedAnew:
+    """Pages that were read count as the process's memory for as long as their mapping lives."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._file, self._identity = path, open_file(path), path.stat()
+        self.keys, self.metadata, self.get_slice = self._file.keys, self._file.metadata, self._file.get_slice
+
+    def get_tensor(self, name: str) -> Any:
+        with suppress(OSError):  # a run may have pruned or replaced the file, and the first mapping still has it
+            file = open_file(self._path)
+            if os.path.samestat(self._identity, self._path.stat()):
+                return file.get_tensor(name)
+        return self._file.get_tensor(name)
 
 
 class Stored:
@@ -44,8 +68,11 @@ class Stored:
     @property
     def shape(self) -> tuple[int, ...]:
         file, note = self._pieces[0]
-        own = file.get_slice(self._name).get_shape()
-        return tuple(note.get("shape", own[:-1] if note.get("complex") else own))
+        return tuple(note.get("shape", self._piece_shape(file, note)))
+
+    def _piece_shape(self, file: Any, note: dict[str, Any]) -> list[int]:
+        own: list[int] = file.get_slice(self._name).get_shape()
+        return own[:-1] if note.get("complex") else own
 
     @property
     def dtype(self) -> torch.dtype:
@@ -65,16 +92,16 @@ class Stored:
         box = box or [(0, size) for size in self.shape]
         result, filled = torch.empty([stop - start for start, stop in box], dtype=self.dtype, device="cpu"), 0
         for file, note in self._pieces:
-            piece = self._mapped(file, note)
-            offset = note.get("offset", [0] * piece.ndim)
+            shape = self._piece_shape(file, note)
+            offset = note.get("offset", [0] * len(shape))
             spans = [
                 (max(start, at), min(stop, at + size))
-                for (start, stop), at, size in zip(box, offset, piece.shape, strict=True)
+                for (start, stop), at, size in zip(box, offset, shape, strict=True)
             ]
             if all(low < high for low, high in spans):
                 source = tuple(slice(low - at, high - at) for (low, high), at in zip(spans, offset, strict=True))
                 place = tuple(slice(low - at, high - at) for (low, high), (at, _) in zip(spans, box, strict=True))
-                result[place] = piece[source]
+                result[place] = self._mapped(file, note)[source]
                 filled += math.prod(high - low for low, high in spans)
         if filled != result.numel():
             raise Damaged(f"The pieces of {self._name} do not add up to it.")
@@ -91,10 +118,19 @@ class Stored:
             return shards.like(self.read(shards.local_box(template)), template)
         return self.read(copy=copy)
 
+    @torch.no_grad()
+    def copy_into(self, tensor: Tensor) -> None:
+        """Fill this rank's part of a tensor of the same shape, which keeps its type."""
+        part = self.read(shards.local_box(tensor) if isinstance(tensor, DTensor) else None, copy=False)
+        if isinstance(tensor, nn.Parameter) and part.itemsize == 1 < tensor.itemsize:
+            raise CheckpointError(f"{self._name} is quantized to {part.dtype}. Load the model's unquantized weights.")
+        own = shards.local(tensor)
+        own.copy_(part.reshape(own.shape))
+
 
 class CheckpointReader:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest = folder, manifest
+    def __init__(self, folder: Path, manifest: Manifest, *, streaming: bool = False) -> None:
+        self.folder, self.manifest, self._streaming = folder, manifest, streaming
         self._parts: dict[str, tuple[Any, dict[str, Stored]]] = {}
 
     def has(self, part: str) -> bool:
@@ -119,8 +155,7 @@ class CheckpointReader:
             if match is None or match[1] != part or (part == "local" and int(match[2] or 0) != rank):
                 continue
             try:
-                with utf8_name(self.folder / name) as path:
-                    file = safe_open(path, "pt")
+                file = open_file(self.folder / name, streaming=self._streaming)
                 header = json.loads(file.metadata()["camshaft"])
                 tree = header.get("tree", tree)
                 for each in file.keys():  # noqa: SIM118

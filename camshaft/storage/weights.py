@@ -5,24 +5,20 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
 from camshaft.common.models import unwrapped
 from camshaft.common.modes import holds_merged_weights
 from camshaft.common.notices import warn
-from camshaft.common.options import check_choice, check_flags, check_integer, suggest
+from camshaft.common.options import check_flags, suggest
 from camshaft.common.paths import local_path
-from camshaft.storage.choosing import readable_manifests
-from camshaft.storage.errors import CheckpointError, Damaged
-from camshaft.storage.folder import RunFolder, sync
-from camshaft.storage.manifest import FILE_NAME, NAME, read_manifest, verify
+from camshaft.storage.errors import CheckpointError
+from camshaft.storage.exporting import Entry, size_in_bytes, write_file, write_shards
+from camshaft.storage.keys import under_own_keys
+from camshaft.storage.manifest import FILE_NAME, NAME
 from camshaft.storage.modules import LoadReport, load_weights
-from camshaft.storage.reading import CheckpointReader, Stored, utf8_name
-from camshaft.storage.retention import ranking
-from camshaft.storage.writer import write_tensors
+from camshaft.storage.reading import Stored
+from camshaft.storage.sources import open_weights
 
 
 def load_model(
@@ -33,14 +29,15 @@ def load_model(
     weights: str = "scored",
     strict: bool = True,
 ) -> LoadReport:
-    """Load weights from a run's folder, a step's folder or any `.safetensors` file.
+    """Load weights from a run's folder, a step's folder, a Hugging Face folder or any `.safetensors` file.
 
     `which` is "newest", "best" or a step. `weights` is "raw", "ema", or "scored": those that
     validation saw. Without `strict`, what fits is loaded, and the rest is warned of and returned.
     For a run that trained several models, `model` is a dict by name of those that are wanted.
+    For a sharded model, every rank calls it, and reads its own share.
     """
     check_flags(strict=strict)
-    stored, reader = _stored_weights(local_path("path", path), which, weights)
+    stored, reader = open_weights(local_path("path", path), which, weights)
     if isinstance(model, Mapping):
         stored, model = _of_models(stored, list(model), path), _joined(model)
     elif not isinstance(model, nn.Module):
@@ -50,7 +47,7 @@ def load_model(
             "This model changes its weights in eval(), and is in eval mode, so that change is missing from the weights "
             "that are loaded. Call model.train() before load_model, and model.eval() after it."
         )
-    report = load_weights(model, stored, strict=strict, source=str(path))
+    report = load_weights(model, under_own_keys(model, stored), strict=strict, source=str(path))
     if any(report):
         warn(f"Only part of the model was loaded from {path} ({report}).")
     return report
@@ -74,101 +71,43 @@ def _of_models(stored: dict[str, Any], names: Collection[str], path: object) -> 
 
 
 def export(
-    path: Path, target: Path, *, which: str | int = "newest", weights: str = "scored", model: str | None = None
+    path: Path,
+    target: Path,
+    *,
+    which: str | int = "newest",
+    weights: str = "scored",
+    model: str | None = None,
+    max_shard_size: int | str | None = None,
 ) -> None:
-    """Write one file that safetensors, or `from_pretrained`, loads. `model` picks one of several by its name."""
+    """Write one file that safetensors, or `from_pretrained`, loads. `model` picks one of several by its name.
+
+    With `max_shard_size`, `target` is a folder, which gets files of at most that size and their index.
+    """
     local_path("The exported file", target)
-    if FILE_NAME.fullmatch(target.name) and (target.parent / NAME).exists():
+    most_bytes = None if max_shard_size is None else size_in_bytes(max_shard_size)
+    if (FILE_NAME.fullmatch(target.name) and (target.parent / NAME).exists()) or (target / NAME).exists():
         raise CheckpointError(f"{target} would be part of a checkpoint. Export to another place.")
-    if target.is_dir():
-        raise CheckpointError(f"{target} is a folder. Name the file, such as {target / 'model.safetensors'}.")
-    stored, reader = _stored_weights(path, which, weights)
+    if most_bytes is None and target.is_dir():
+        raise CheckpointError(
+            f"{target} is a folder. Name the file, such as {target / 'model.safetensors'}, or pass --max-shard-size."
+        )
+    if most_bytes is not None and (target.is_file() or target.suffix == ".safetensors"):
+        raise CheckpointError(f"Shards go in a folder, and {target} names a file.")
+    stored, reader = open_weights(path, which, weights, streaming=True)
     raw = stored if reader is None else reader.tree("model")
     if model is not None:
         parts = [_of_models(each, [model], path) for each in (stored, raw)]
         stored, raw = ({key.partition(".")[2]: value for key, value in each.items()} for each in parts)
-    tensors: dict[str, Tensor] = {}
-    seen: set[int] = set()
+    entries: dict[str, Entry] = {}
+    seen: set[Stored] = set()
     for key, value in stored.items():
-        if not isinstance(value, Stored) and getattr(value, "layout", None) != torch.strided:
+        if not isinstance(value, Stored):
             warn(f"{key} is no dense tensor, so the exported file cannot hold it.")
-        elif id(value) not in seen:  # a tied weight goes under its first name
-            seen.add(id(value))
-            tensors[key] = value.read(copy=False) if isinstance(value, Stored) else value
-            if raw[key] is not value:  # the average is kept in at least float32
-                tensors[key] = tensors[key].to(raw[key].dtype)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".partial.{target.name}")
-    try:
-        write_tensors(draft, tensors, {"format": "pt"})
-        os.replace(draft, target)
-        sync(target.parent)
-    except (OSError, SafetensorError) as error:
-        draft.unlink(missing_ok=True)
-        raise CheckpointError(f"{target} could not be written: {error}") from error
-
-
-def _stored_weights(path: Path, which: str | int, weights: str) -> tuple[dict[str, Any], CheckpointReader | None]:
-    check_choice("weights", weights, ("scored", "raw", "ema"))
-    if isinstance(which, str):
-        check_choice("which", which, ("newest", "best"))
+        elif value not in seen:  # a tied weight goes under its first name
+            seen.add(value)
+            # The average is kept in at least float32.
+            entries[key] = Entry(value, (raw[key] if isinstance(raw[key], Stored) else value).dtype)
+    if most_bytes is None:
+        write_file(target, entries)
     else:
-        check_integer("which", which, minimum=0)
-    if not path.exists():
-        raise CheckpointError(f"{path} does not exist.")
-    if path.is_file():
-        if which != "newest" or weights == "ema":
-            raise CheckpointError(f"{path} is one file, so there is nothing to choose from. Pass the run's folder.")
-        try:
-            with utf8_name(path) as name:
-                return dict(load_file(name)), None
-        except (SafetensorError, OSError) as error:
-            raise CheckpointError(
-                f"{path} is not a safetensors file ({error}). Pickled files are never read."
-            ) from error
-    reader = _verified(path, which)
-    part = {"raw": "model", "ema": "ema"}.get(reader.manifest.scored_weights if weights == "scored" else weights, "")
-    if not reader.has(part):
-        raise CheckpointError(f"{reader.folder} has no EMA weights, since its run had no EMA. Ask for weights='raw'.")
-    return reader.tree(part), reader
-
-
-def _verified(path: Path, which: str | int) -> CheckpointReader:
-    if (path / NAME).exists():
-        reader = _open(path)
-        if which not in ("newest", reader.manifest.step):
-            raise CheckpointError(f"{path} is one step's folder, so there is nothing to choose from. Pass the run's.")
-        return reader
-    folder = RunFolder(path)
-    steps = folder.steps()
-    if not steps:
-        raise CheckpointError(f"{path} holds no checkpoint.")
-    if which == "best":
-        manifests = readable_manifests(folder)
-        ranked_by = next((each.ranked_by for each in manifests.values() if each.ranked_by), None)
-        steps = ranking(manifests, ranked_by)[:1]
-        if not steps:
-            raise CheckpointError(
-                f"No checkpoint in {path} has a score. That needs Checkpoint(..., score='valid/loss')."
-            )
-    elif which != "newest":
-        if which not in steps:
-            raise CheckpointError(
-                f"{path} has no checkpoint of step {which}. It has: {', '.join(map(str, steps[::-1]))}."
-            )
-        steps = [int(which)]
-    for step in steps[:-1]:
-        try:
-            return _open(folder.step_path(step))
-        except Damaged as error:
-            warn(f"{error} An older one is used.")
-    return _open(folder.step_path(steps[-1]))
-
-
-def _open(path: Path) -> CheckpointReader:
-    try:
-        manifest = read_manifest(path)
-        verify(path, manifest, manifest.weight_files())
-    except Damaged as error:
-        raise Damaged(f"{path} is damaged: {error}") from error
-    return CheckpointReader(path, manifest)
+        write_shards(target, entries, most_bytes)

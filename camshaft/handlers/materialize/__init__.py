@@ -1,0 +1,1 @@
+"""Giving values to a model that was built on the meta device."""

@@ -1,0 +1,54 @@
+"""Reading each rank's share of the weights, one tensor at a time."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from camshaft import CheckpointError
+from camshaft.kit import Run, notify, warn
+from camshaft.storage.keys import under_own_keys
+from camshaft.storage.modules import load_weights, weights_of
+from camshaft.storage.reading import Stored
+from camshaft.storage.sources import open_weights
+
+from .initializing import listed
+
+
+def load(run: Run, model: nn.Module, path: Path, wanted: Collection[Tensor]) -> set[Tensor]:
+    """Fill those of the wanted tensors that `path` has, and return them. Collective."""
+    own = weights_of(model)
+    tensors = {key: value for key, value in own.items() if isinstance(value, Tensor) and value in wanted}
+    if not tensors:
+        return set()
+    stored = under_own_keys(model, open_weights(path, streaming=True, layout=run.state.layout).stored)
+    found = {key: tensor for key, tensor in tensors.items() if key in stored}
+    if not found:
+        raise CheckpointError(
+            f"{path} has none of the model's weights. The model's keys are like {next(iter(tensors))}, and the file's "
+            f"like {next(iter(stored), 'nothing')}. To load one part of the model, pass weights={{'its name': path}}."
+        )
+    if other := [key for key, tensor in found.items() if getattr(stored[key], "shape", None) != tensor.shape]:
+        raise CheckpointError(f"{path} has other shapes for {listed(other)}. Build the model as it was when saved.")
+    loaded: set[Tensor] = set()
+    for key, tensor in found.items():
+        if tensor not in loaded and isinstance(stored[key], Stored):
+            stored[key].copy_into(tensor)
+            loaded.add(tensor)
+    # Such as a module's extra state, or a quantized weight.
+    if rest := {key: value for key, value in stored.items() if key in own and not isinstance(value, Stored)}:
+        unfit = load_weights(model, rest, strict=False, source=str(path)).mismatched
+        loaded.update(found[key] for key in rest if key in found and key not in unfit)
+    if run.state.layout.rank == 0:
+        missing = {key: tensor for key, tensor in tensors.items() if tensor not in loaded}
+        _tell(path, missing, [key for key in stored if key not in own])
+    return loaded
+
+
+def _tell(path: Path, missing: dict[str, Tensor], unused: list[str]) -> None:
+    """A new head or adapter is usual. Keys that differ on both sides, or an untrained random weight, may be a slip."""
+    parts = [f"It lacks {listed(list(missing))}, which will start afresh."] if missing else []
+    parts += [f"The model has no {listed(unused)}."] if unused else []
+    is_frozen = any(isinstance(each, nn.Parameter) and not each.requires_grad for each in missing.values())
+    if parts:
+        (warn if len(parts) > 1 or is_frozen else notify)(f"{path} does not match the model fully. {' '.join(parts)}")
