@@ -289,3 +289,12 @@ def test_slips_are_refused():
     engine.state.optimizers[0].state[model.gain]["slow"] = copy.deepcopy(model.gain)
     with pytest.raises(ValueError, match="AdamW has made its state on the meta device"):
         engine.run(BATCHES)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_values_follow_the_seed_and_train_as_in_a_plain_loop():
+    values = started(model := on_meta(), Materialize(), Seed(0), ToDevice("cuda"))
+    assert all(value.is_cuda for value in values.values()) and model.second.weight is model.first.weight
+    engine_of(model := on_meta(), Materialize(), Seed(0), ToDevice("cuda")).run(BATCHES)
+    plain = twin_of({key: value.cpu() for key, value in values.items()})
+    assert_same(model.cpu(), plain_training(plain, torch.optim.AdamW(plain.parameters(), lr=0.05), BATCHES), 1e-8)

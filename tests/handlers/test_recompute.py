@@ -8,7 +8,7 @@ from ignite.engine import create_supervised_trainer
 from torch import nn
 
 from camshaft import Engine, Events, TrainStep, adopt
-from camshaft.handlers import Accumulate, Compile, MixedPrecision, Recompute
+from camshaft.handlers import Accumulate, Compile, MixedPrecision, Recompute, ToDevice
 from tests.support import assert_same, batched, plain_training, record, token_loss, token_samples
 from tests.two_players import gan, samples
 
@@ -149,3 +149,8 @@ def test_a_hugging_face_models_cache_is_off_only_while_it_trains():
 def test_bad_layers_are_refused(layers, message):
     with pytest.raises((TypeError, ValueError), match=message):
         engine_of(Blocks(), Recompute(layers))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_dropout_masks_are_drawn_again():
+    assert_same(trained(ToDevice("cuda"), Recompute(Block)), trained(ToDevice("cuda")), 1e-6)
