@@ -37,7 +37,8 @@ def named_parameters(model: nn.Module, loss_fn: Any = None) -> dict[str, nn.Para
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+    tensors = chain(model.parameters(), model.buffers())
+    return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
 
 
 def is_distributed(model: nn.Module) -> bool:

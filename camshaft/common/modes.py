@@ -113,6 +113,8 @@ class OptimizerModes:
         self._versions_at_end: list[int] | None = None
 
     def start_training(self, optimizers: Sequence[Optimizer]) -> None:
+        if any(parameter.is_meta for parameter in parameters_of(optimizers)):
+            raise ValueError("The model is on the meta device, where it has no values. Attach Materialize().")
         self._versions_at_end = None
         for optimizer in _with_modes(optimizers):
             optimizer.train()

@@ -89,9 +89,11 @@ class Phase(Enum):
     PLACE = auto()
     PARTITION = auto()
     DISTRIBUTE = auto()
+    ALLOCATE = auto()
     COMPILE = auto()
     SEED = auto()
     RESTORE = auto()
+    INITIALIZE = auto()
     PLAN = auto()
     SYNC = auto()  # before UNSCALE, or one rank would skip an overflow that the others apply
     UNSCALE = auto()

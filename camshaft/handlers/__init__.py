@@ -14,11 +14,13 @@ from .ensemble_gather import EnsembleGather
 from .event_bus.handler import EventBus
 from .graceful_stop.handler import GracefulStop
 from .guard_non_finite import GuardNonFinite
+from .materialize.handler import Materialize
 from .mixed_precision import MixedPrecision
 from .profile import Profile
 from .ranks.gradient_sync import GradientSync
 from .ranks.shard import Shard
 from .ranks.tensor_parallel import TensorParallel
+from .recompute import Recompute
 from .schedule.handler import Schedule
 from .seed import Seed
 from .throughput import Throughput
@@ -39,8 +41,10 @@ __all__ = [
     "GracefulStop",
     "GradientSync",
     "GuardNonFinite",
+    "Materialize",
     "MixedPrecision",
     "Profile",
+    "Recompute",
     "Schedule",
     "Seed",
     "Shard",

@@ -8,7 +8,7 @@ class Seed(Handler):
     """Seed torch, `random` and numpy at the run's start. A checkpoint's random state comes after, and wins.
 
     Data and ensemble ranks get different seeds, and tensor-parallel peers the same. The model
-    exists by then, so call `torch.manual_seed` yourself for its initial weights.
+    exists by then, so call `torch.manual_seed` yourself for its initial weights, unless `Materialize` draws them.
     """
 
     claims = ("seed the run",)
@@ -18,6 +18,10 @@ class Seed(Handler):
         super().__init__(name=name)
         check_integer("n", n, minimum=0)
         self.n = n
+
+    def offered_seed(self) -> int:
+        """For a handler that draws the same numbers on all ranks."""
+        return self.n
 
     @on(Events.STARTED, phase=Phase.SEED)
     def seed(self, engine: Engine) -> None:

@@ -21,6 +21,7 @@ MODULES = {
     **dict.fromkeys(["save_stall", "save_growth", "loader_resume"], "saving"),
     "crps_speed": "scores",
     **dict.fromkeys(["long_run", "start_up"], "growth"),
+    "start_memory": "large",
     "memory_estimate": "estimates",
     "kills": "kills",
     "sharded_kills": "sharded_kills",

@@ -10,7 +10,7 @@ from camshaft.kit import map_tensors
 
 def cast_module(module: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:
     """As `module.to`, but complex tensors stay complex, and tables of frequencies keep their precision."""
-    if dtype is None:
+    if dtype is None and not any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
         module.to(device)
         return
     exact = {
@@ -19,7 +19,11 @@ def cast_module(module: nn.Module, device: torch.device | None, dtype: torch.dty
         for name, buffer in part.named_buffers(recurse=False)
         if "freq" in name or (buffer.ndim == 1 and name in part._non_persistent_buffers_set)
     }
-    module._apply(lambda t: t.to(device, dtype if t.is_floating_point() and id(t) not in exact else None))
+
+    def cast(t: Tensor) -> Tensor:  # a meta tensor stays one until it is given values
+        return t.to(None if t.is_meta else device, dtype if t.is_floating_point() and id(t) not in exact else None)
+
+    module._apply(cast)
 
 
 def is_narrow(dtype: torch.dtype | None) -> bool:
