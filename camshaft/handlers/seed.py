@@ -8,7 +8,7 @@ class Seed(Handler):
     """Seed torch, `random` and numpy at the run's start. A checkpoint's random state comes after, and wins.
 
     Data and ensemble ranks get different seeds, and tensor-parallel peers the same. The model
-    exists by then, so call `torch.manual_seed` yourself for its initial weights.
+    exists by then, so call `torch.manual_seed` yourself for its initial weights, unless `Materialize` draws them.
     """
 
     claims = ("seed the run",)

@@ -24,6 +24,7 @@ MODULES = {
     "against_trainer": "fine_tuning",
     "crps_speed": "scores",
     **dict.fromkeys(["long_run", "start_up"], "growth"),
+    "start_memory": "large",
     "memory_estimate": "estimates",
     "kills": "kills",
     "sharded_kills": "sharded_kills",
