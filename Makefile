@@ -4,6 +4,10 @@ TORCH ?= torch==2.13.0
 TORCHVISION ?= torchvision==0.28.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The tests start many processes, and each would compile all that it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+# Other libraries' objects, the examples from start to end, and a real MLflow server with a browser.
+SLOW := tests/ecosystem tests/examples tests/sinks/test_server.py
 
 .PHONY: demo test test-ecosystem lint bench
 
@@ -11,10 +15,10 @@ demo: $(VENV)/.core
 	$(BIN)/python examples/language_model.py $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadfile --ignore=tests/ecosystem $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore=,$(SLOW)) $(ARGS)
 
 test-ecosystem: $(VENV)/.ecosystem
-	$(BIN)/pytest -n 2 --dist loadfile tests/ecosystem $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(SLOW) $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -4,17 +4,16 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from ignite.engine import Engine as IgniteEngine
-
 from camshaft.common.options import check_integer
 from camshaft.compat.adopt import attach_all, prepare
 from camshaft.compat.ignite_internals import process_function
+from camshaft.compat.lacking import EngineWithRefusals
 from camshaft.core.events import Events
 from camshaft.core.state import State
 from camshaft.data.reader import Nothing
 
 
-class Engine(IgniteEngine):
+class Engine(EngineWithRefusals):
     """Calls `process_function(engine, batch)` on each batch, and fires events around it."""
 
     state: State
@@ -115,26 +114,6 @@ class Engine(IgniteEngine):
     def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
         """End the epoch after the current window."""
         super().terminate_epoch(skip_epoch_completed)
-
-    def interrupt(self) -> None:
-        raise _lacking("interrupt")
-
-    def set_data(self, data: Iterable[Any]) -> None:
-        raise _lacking("set_data")
-
-    def add_event_handler(self, event_name: Any, handler: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if event_name in (Events.INTERRUPT, Events.DATALOADER_STOP_ITERATION):
-            raise NotImplementedError(
-                f"camshaft's loop never fires {event_name.name}. Use TERMINATE or EPOCH_COMPLETED."
-            )
-        return super().add_event_handler(event_name, handler, *args, **kwargs)
-
-
-def _lacking(what: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"camshaft's Engine has no {what}, since a resumed run could not follow it. "
-        "Call request_stop(), and then run() again, with other data if you like."
-    )
 
 
 def _check_arguments(data: Any, epoch_length: int | None, limits: dict[str, int | None]) -> None:

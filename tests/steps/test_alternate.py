@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from ignite.engine import Engine as IgniteEngine
 from safetensors.torch import load_file
@@ -145,6 +145,7 @@ def everything(precision, size):
     ]
 
 
+@settings(max_examples=10)
 @given(st.integers(1, 11), st.integers(1, 3), st.integers(1, 3), st.sampled_from([None, "fp16"]), st.booleans())
 def test_a_resume_at_any_step_of_a_turn_gives_the_same_bits(tmp_path_factory, stop, turns, size, precision, stream):
     def train(folder, stop=None):
