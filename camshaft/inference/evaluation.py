@@ -7,12 +7,12 @@ from torch import nn
 
 from camshaft import Handler
 from camshaft.data.calling import call_with_labels, unpack_and_call
+from camshaft.data.shares import check_data, share_of
 from camshaft.handlers.validate.tally import Tally, check_metrics
 from camshaft.kit import Passes, Scored, check_loss_function, scored_batches
 from camshaft.losses.loss import own_loss
 
 from .session import session
-from .shares import check_data, share_of
 
 
 def evaluate(

@@ -10,13 +10,13 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from camshaft import Handler, Loader, State
+from camshaft.data.shares import Share, check_data, share_of
 from camshaft.handlers.validate.exchange import Exchange
 from camshaft.handlers.validate.packing import Packed, Unsendable
 from camshaft.kit import Means, Passes, Scored, scored_batches
 
 from .outputs import joined, on_host
 from .session import session
-from .shares import Share, check_data, share_of
 
 _ONCE_EACH = "To predict for some of the samples, make a torch.utils.data.Subset of them, or pass write=."
 

@@ -19,6 +19,8 @@ from camshaft.core.events import Events, Phase
 from camshaft.core.passes import Forward, Passes, Scored
 from camshaft.data import inspection, randomness
 from camshaft.data.feed import whole_pass
+from camshaft.data.loader import Loader
+from camshaft.data.shares import share_of
 from camshaft.distributed.collectives import gather_json
 from camshaft.kit.run import Run
 from camshaft.losses.loss import LossFunction
@@ -94,6 +96,7 @@ def scored_batches(
         loss_fn: replaces the step's own.
         name: what messages call the data.
         max_batches: end after this many batches of all ranks together, which take one each in turn.
+            Data that is the same on all ranks is dealt out for that.
         work: what messages call the pass.
     """
     controller, state, batches = prepare(run.engine), run.state, 0
@@ -106,6 +109,8 @@ def scored_batches(
         stack.enter_context(inspection.without_padding(data))
         for generator in inspection.own_generators(data):
             stack.callback(randomness.set_state, generator, randomness.state_of(generator))
+        if max_batches is not None and layout.data_size > 1 and not isinstance(data, Loader):
+            data = stack.enter_context(share_of(data, layout, most=max_batches)).batches
         for done, (batch, filler) in enumerate(whole_pass(data, layout, may_idle=may_idle, rounds=rounds)):
             state.batch, state.filler = batch, filler or done * layout.data_size + layout.data_rank >= limit
             controller.fire(Events.VALIDATION_BATCH_READ)

@@ -17,12 +17,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
 
-from camshaft import Loader
 from camshaft.data import inspection, randomness
-from camshaft.data.batches import host_checksum
-from camshaft.data.loader import Dealer
+from camshaft.data.batches import batch_size, host_checksum, map_leaves
+from camshaft.data.loader import Dealer, Loader
+from camshaft.distributed.collectives import gather_json
 from camshaft.distributed.layout import Layout
-from camshaft.kit import batch_size, gather_json, map_leaves
 
 _NO_BATCH = "no batch"
 
@@ -47,8 +46,11 @@ def check_data(data: Any, caller: str) -> None:
 
 
 @contextmanager
-def share_of(data: Any, layout: Layout, *, counted: bool = False) -> Iterator[Share]:
-    """Collective. The data is left as it was, since a run may be reading it. Only `counted` gives the indices."""
+def share_of(data: Any, layout: Layout, *, counted: bool = False, most: int | None = None) -> Iterator[Share]:
+    """Collective. The data is left as it was, since a run may be reading it. Only `counted` gives the indices.
+
+    With `most`, no more than the data's first so many batches are compared and dealt out.
+    """
     with ExitStack() as stack:
         if isinstance(data, Loader):
             stack.enter_context(_borrowed(data))
@@ -60,10 +62,10 @@ def share_of(data: Any, layout: Layout, *, counted: bool = False) -> Iterator[Sh
         stack.enter_context(inspection.without_padding(data))
         for generator in inspection.own_generators(data):
             stack.callback(randomness.set_state, generator, randomness.state_of(generator))
-        if (order := _order_of(data)) is not None:
+        if (order := _order_of(data, most)) is not None:
             yield _sampled(data, order, layout)
         else:
-            yield _iterated(_afresh(data) if isinstance(data, DataLoader) else data, layout, counted, stack)
+            yield _iterated(_afresh(data) if isinstance(data, DataLoader) else data, layout, counted, most, stack)
 
 
 @contextmanager
@@ -106,17 +108,17 @@ class _Batches:
         return iter(batches)
 
 
-def _order_of(data: Any) -> list[Any] | None:
+def _order_of(data: Any, most: int | None) -> list[Any] | None:
     """The indices in each batch of a DataLoader, the same on all ranks unless its sampler deals them out."""
     if not inspection.is_indexed_loader(data) or data.batch_sampler is None:
         return None
     sampler, size = data.sampler, data.batch_size
     shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(data.dataset)
-    if shuffles and size and not data.drop_last:
+    if shuffles and size and not data.drop_last and most is None:  # a part must stay a random one
         return [np.arange(first, min(first + size, len(sampler))) for first in range(0, len(sampler), size)]
     with randomness.preserved():
         randomness.seed_host(0)
-        order = [np.array(batch) for batch in data.batch_sampler]
+        order = [np.array(batch) for batch in itertools.islice(data.batch_sampler, most)]
     return order if all(batch.ndim == 1 and batch.dtype.kind in "iu" for batch in order) else None
 
 
@@ -165,7 +167,9 @@ class _Listed:
         return (batch.tolist() for batch in self._order)
 
 
-def _iterated(data: Any, layout: Layout, counted: bool, stack: ExitStack) -> Share:
+def _iterated(data: Any, layout: Layout, counted: bool, most: int | None, stack: ExitStack) -> Share:
+    if most is not None:
+        data = data[:most] if isinstance(data, list | tuple) else _first(data, most)
     length = len(data) if inspection.has_exact_length(data) else None
     is_same, spare = True, []
     if layout.world_size > 1 and isinstance(data, list | tuple):
@@ -189,6 +193,11 @@ def _iterated(data: Any, layout: Layout, counted: bool, stack: ExitStack) -> Sha
             done += size
 
     return Share(_Batches(own_batches(), length, spare), iter(waiting.popleft, None), is_same)
+
+
+def _first(batches: Iterable[Any], most: int) -> Iterator[Any]:
+    """Unlike `islice`, it starts the data's pass only when it is read, and so under the reader's seed."""
+    yield from itertools.islice(batches, most)
 
 
 class _Stream:
