@@ -1,3 +1,6 @@
+from collections import deque
+
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -39,3 +42,15 @@ def test_a_resume_replaces_the_steps_that_it_trains_again():
     assert [(row["step"], row["train/loss"], "lost" in row) for row in sink.rows] == [
         (step, 1 - step, False) for step in (1, 2, 3, 4)
     ]
+
+
+def test_later_changes_do_not_reach_what_was_published():
+    engine, bus = build(sink := MemorySink())
+    counts, seen, array, recent = [0], {0}, np.zeros(1), deque([0])
+    values = {"list": counts, "nested": ({"counts": counts},), "set": seen, "arrays": {"a": array}, "deque": recent}
+    bus.publish("early", values)
+    counts[0] = array[0] = recent[0] = 1
+    seen.add(1)
+    engine.run(DATA)
+    kept = [sink.rows[0][name] for name in values]
+    assert kept == [[0], [{"counts": [0]}], {0}, {"a": 0}, deque([0])]

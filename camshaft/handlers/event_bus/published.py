@@ -1,5 +1,6 @@
 """What can be published, and the form in which the sinks get it."""
 
+import copy
 import enum
 import os
 from collections.abc import Mapping
@@ -19,7 +20,10 @@ _TAKES = "numbers, text, arrays, images, figures, files (as a Path), and lists o
 
 
 def for_sinks(name: str, value: Any) -> Any:
-    """Return a value as a message holds it, or raise a TypeError that names it."""
+    """Return a value as a message holds it, or raise a TypeError that names it.
+
+    Messages wait and sinks keep them, so all but a figure is a copy, which the user's later changes do not reach.
+    """
     if type(value) in (float, int, str) or is_figure(value):
         return value
     if is_pil_image(value):
@@ -41,11 +45,14 @@ def for_sinks(name: str, value: Any) -> Any:
 def _plain(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         items = [_plain(name, item) for item in value]
-        return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+        is_unchanged = not isinstance(value, list) and all(new is old for new, old in zip(items, value, strict=True))
+        return copy.copy(value) if is_unchanged else items
     if isinstance(value, Mapping):
         return {key: _plain(name, item) for key, item in value.items()}
     if hasattr(value, "tolist"):
-        return value if _is_array(value) and value.ndim else value.tolist()
+        if not _is_array(value) or not value.ndim:
+            return value.tolist()
+        return value.detach().clone() if _is_tensor(value) else value.copy()
     if value is None or isinstance(value, Real | str | enum.Enum):
         return value
     if is_figure(value) or is_pil_image(value):
@@ -55,7 +62,10 @@ def _plain(name: str, value: Any) -> Any:
         raise TypeError(
             f"{name} is of the type {type(value).__name__}, which no sink can show. publish takes {_TAKES}."
         )
-    return value
+    try:
+        return str(value) if isinstance(value, torch.nn.Module) else copy.deepcopy(value)
+    except Exception:  # it holds something such as a lock, and sinks show only its text
+        return str(value)
 
 
 def _is_tensor(value: Any) -> bool:
