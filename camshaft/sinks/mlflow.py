@@ -12,7 +12,7 @@ from camshaft.common.credentials import scrub, scrub_settings, without_credentia
 from camshaft.common.notices import notify
 from camshaft.common.options import check_choice, check_flags, import_extra
 from camshaft.common.paths import local_path
-from camshaft.core.state import State
+from camshaft.kit import Run
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.delivery import destination, process
 from camshaft.sinks.delivery.spool import DEFAULT_SPOOL, SpoolWriter
@@ -111,11 +111,11 @@ class MLflowSink(Sink):
             self._ids |= self._run.sender.ids
         return self._ids.get(name)
 
-    def watch_model(self, state: State, notes: dict[str, Any]) -> AbstractContextManager[None]:
+    def watch_model(self, run: Run, notes: dict[str, Any]) -> AbstractContextManager[None]:
         """Called by the bus as a run starts: check `model_factory`, and return a context that sees a real batch."""
         if self._model_factory is None:
             return nullcontext()
-        self._recipe = Recipe(self._model_factory, state, notes)
+        self._recipe = Recipe(self._model_factory, run, notes)
         return self._recipe.watching()
 
     def receive(self, message: Message) -> None:

@@ -47,3 +47,22 @@ def both():
 def seeding():
     torch.manual_seed(5)
     return classifier().to("cpu")  # which the meta device does not allow
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+
+    def forward(self, x, scale=1.0):
+        return super().forward(x) * scale
+
+
+class RandomFeatures(nn.Linear):
+    def __init__(self, persistent=False):
+        super().__init__(4, 3)
+        self.register_buffer("mix", torch.randn(4, 4), persistent=persistent)
+        self.register_buffer("table", torch.arange(4.0), persistent=False)
+        self.phase = torch.randn(()) if not persistent else 0
+
+    def forward(self, x):
+        return super().forward((x @ self.mix + self.table + self.phase).sin())

@@ -19,12 +19,12 @@ import torch
 from ignite.engine import Engine as StockEngine
 from torch import nn
 
-from camshaft import Engine, Events, Every, TrainStep, adopt, load_model
+from camshaft import Alternate, Engine, Events, Every, TrainStep, adopt, load_model, predict
 from camshaft.cli import main
 from camshaft.handlers import EMA, Checkpoint, Compile, EventBus, Validate
 from camshaft.sinks import MLflowSink
 from camshaft.sinks.mlflow_sync import sync
-from tests.sinks import factories
+from tests.sinks import factories, noisy_factory
 from tests.sinks.conftest import InlineSender
 from tests.sinks.server import history
 from tests.support import assert_same, script_scores, stop_at
@@ -370,3 +370,56 @@ def test_a_notebooks_factory_is_refused(monkeypatch):
     exec("def build(): ...", vars(notebook))
     with pytest.raises(ValueError, match=r"no source file.*in a \.py file"):
         MLflowSink(log_model="last", model_factory=notebook.build)
+
+
+def test_only_the_steps_call_in_the_models_own_turn_is_logged(uri, quick):
+    model, other, inputs = factories.Scaled(), nn.Linear(3, 3), DATA[0][0]
+
+    def step(own, call):
+        optimizer = torch.optim.SGD(own.parameters(), lr=0.1)
+        return TrainStep(own, optimizer, nn.CrossEntropyLoss(), forward=lambda _, batch: (call(batch[0]), batch[1]))
+
+    def after_a_draft(x):
+        with torch.no_grad():
+            model(x, 4.0)
+        return model(x, 2.0)
+
+    engine = Engine(
+        Alternate({"other": step(other, lambda x: other(model(x, 3.0))), "own": step(model, after_a_draft)})
+    )
+    engine.add_event_handler(Events.EPOCH_STARTED, lambda: predict(model, [inputs], forward=lambda m, x: m(x, 5.0)))
+    engine.add_event_handler(Events.ITERATION_STARTED | Events.FORWARD_STARTED, lambda: model(inputs, 6.0))
+    sink = MLflowSink("e", uri, log_model="last", model_factory=factories.Scaled)
+    engine.attach(Checkpoint("run"), EventBus(sink)).run(DATA)
+    assert np.array_equal(quick.pyfunc.load_model(sink.model_uri).predict(inputs.numpy()), model(inputs, 2).detach())
+    assert not model._forward_pre_hooks  # noqa: SLF001
+
+
+def logging(uri, factory):
+    model, sink = factory(), MLflowSink("e", uri, log_model="last", model_factory=factory)
+    engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.1), nn.CrossEntropyLoss()))
+    return engine.attach(Checkpoint("run"), EventBus(sink)), model, sink
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_random_tensors_that_no_checkpoint_holds_are_logged(uri, client, quick, capsys, persistent):
+    engine, model, sink = logging(uri, partial(factories.RandomFeatures, persistent))
+    engine.run(DATA)
+    inputs = DATA[0][0]
+    assert np.array_equal(quick.pyfunc.load_model(sink.model_uri).predict(inputs.numpy()), model(inputs).detach())
+    assert "table" not in Path(logged_models(client)[0].artifact_location, "data/serving.json").read_text()
+    assert not re.search("in MLflow|imports camshaft", capsys.readouterr().err)
+
+
+def test_unsaved_tensors_that_are_too_large_or_have_changed_are_told_of(uri, quick, capsys, monkeypatch):
+    monkeypatch.setattr("camshaft.sinks.model.unsaved._MOST_BYTES", 8)
+    engine, model, _ = logging(uri, factories.RandomFeatures)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: model.table.add_(1))
+    engine.run(DATA)
+    said = capsys.readouterr().err
+    assert re.search("of table have changed.*persistent=True", said) and re.search("of mix than.*too large", said)
+
+
+def test_a_factory_that_needs_camshaft_is_told_of(uri, quick, capsys):
+    logging(uri, partial(noisy_factory.Noisy, 4, 3))[0].run(DATA)
+    assert "install camshaft wherever" in capsys.readouterr().err

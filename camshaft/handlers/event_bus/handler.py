@@ -16,6 +16,7 @@ from .divergence import DivergenceCheck
 from .evaluators import Evaluators
 from .published import for_sinks
 from .summary import first_update, introduction, optimizer_options, outcome
+from .uneven import end_with_own_share
 from .unreported import Unreported
 
 _SMOOTHING = 0.98
@@ -110,6 +111,7 @@ class EventBus(Handler):
                 for message in self._evaluators.take_messages():
                     self.publish(message.topic, message.values)
 
+        evaluator.add_event_handler(Events.STARTED, lambda: end_with_own_share(evaluator, prefix, self._run))
         evaluator.add_event_handler(Events.COMPLETED, take_metrics)
 
     def offered_scores(self) -> list[Scores]:
@@ -157,7 +159,7 @@ class EventBus(Handler):
         self._last_start = introduction(run, self._options)
         for sink in self.sinks if run.state.layout.rank == 0 else ():
             if hasattr(type(sink), "watch_model"):
-                run.state.run_contexts.enter_context(cast(Any, sink).watch_model(run.state, self._model_notes))
+                run.state.run_contexts.enter_context(cast(Any, sink).watch_model(run, self._model_notes))
         run.state.run_contexts.enter_context(self._reporting(run))
 
     @contextmanager

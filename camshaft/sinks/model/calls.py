@@ -8,19 +8,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from camshaft.kit import unwrapped
+from camshaft.kit import Listener, Run, unwrapped
+
+_IN_OWN_TURN, _WITH_GRADIENTS = 2, 1
 
 
 @contextmanager
-def noting_the_first_call(model: nn.Module, note: Callable[[dict[str, Any]], None]) -> Iterator[None]:
-    """Pass `note` a description of the model's next call. After that call, nothing is left on the model."""
-    undo = ExitStack()
+def noting_the_training_call(run: Run, model: nn.Module, note: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+    """Pass `note` a description of the step's first call of the model, and of each later one that has more "merit".
+
+    The best is one with gradients in the model's own turn. After that turn, nothing is left on the model.
+    """
+    undo, state, listening = ExitStack(), run.state, list[Listener]()
+    best, noted_in = -1, -1
+
+    @contextmanager
+    def apart(listener: Listener) -> Iterator[None]:
+        listening.append(listener)
+        try:
+            yield
+        finally:
+            listening.pop()
 
     def look(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_compiling():
+        nonlocal best, noted_in
+        if torch.compiler.is_compiling() or listening or not state.window.is_open:
+            return
+        is_own_turn, window = state.model._modules.get(state.window.turn, model) is model, state.step
+        merit = _IN_OWN_TURN * is_own_turn + _WITH_GRADIENTS * torch.is_grad_enabled()
+        if merit > best:
+            best, noted_in = merit, window
+            note({**_describe(unwrapped(model), args, kwargs), "merit": merit})
+        if best == _IN_OWN_TURN + _WITH_GRADIENTS or (best == _IN_OWN_TURN and window != noted_in):
             undo.close()
-            note(_describe(unwrapped(model), args, kwargs))
 
+    undo.enter_context(run.around_listeners(apart))
     compiled = model._compiled_call_impl
     if compiled is None:
         undo.callback(model.register_forward_pre_hook(look, with_kwargs=True, prepend=True).remove)

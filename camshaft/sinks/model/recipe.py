@@ -13,9 +13,9 @@ from typing import Any
 
 from camshaft.common.credentials import scrub
 from camshaft.common.notices import notify
-from camshaft.core.state import State
-from camshaft.sinks.model import source
-from camshaft.sinks.model.calls import noting_the_first_call
+from camshaft.kit import Run
+from camshaft.sinks.model import source, unsaved
+from camshaft.sinks.model.calls import noting_the_training_call
 from camshaft.sinks.model.fitting import fit
 
 _TRIAL_SECONDS = 900
@@ -25,26 +25,36 @@ _ALWAYS_NEEDED = {"mlflow", "numpy", "safetensors", "torch"}
 class Recipe:
     """Making one refuses a factory that does not fit. `notes` is saved with the run."""
 
-    def __init__(self, factory: Any, state: State, notes: dict[str, Any]) -> None:
+    def __init__(self, factory: Any, run: Run, notes: dict[str, Any]) -> None:
         building = source.factory_module(factory)
         serving = Path(__file__).with_name("serving.py").read_text(encoding="utf-8")
         # Named after their contents, so that one process can load several models.
         self._factory, self._loader = f"camshaft_factory_{_digest(building)}", f"camshaft_serving_{_digest(serving)}"
-        self._fit = fit(self._factory, building, state.model, state.device)
+        self._fit = fit(self._factory, building, run.state.model, run.state.device)
         # The files are read now, since they may be edited while the run trains.
         own, self._packages = source.imported_by(building, self._fit.modules)
         self._code = {**own, f"{self._factory}.py": building, f"{self._loader}.py": serving}
-        self._notes, self._key = notes, f"call of {self._fit.prefix}"
+        self._run, self._notes, self._key = run, notes, f"call of {self._fit.prefix}"
+        self._unsaved, key = unsaved.marks(self._fit.trained), f"unsaved tensors of {self._fit.prefix}"
+        self._first_unsaved = notes[key] = notes.get(key, self._unsaved) if run.state.resumed else self._unsaved
+        if "camshaft" in self._packages:
+            notify("model_factory's code imports camshaft, so install camshaft wherever the logged model is loaded.")
 
     def watching(self) -> AbstractContextManager[None]:
-        return noting_the_first_call(self._fit.trained, lambda call: self._notes.update({self._key: call}))
+        return noting_the_training_call(self._run, self._fit.trained, self._note)
+
+    def _note(self, call: dict[str, Any]) -> None:
+        if call["merit"] >= self._notes.get(self._key, {}).get("merit", 0):  # a resume may begin in another's turn
+            self._notes[self._key] = call
 
     def finish(self) -> dict[str, Any]:
         """Try the code in a fresh process, and return the recipe. Call it once training is over."""
-        noted = self._notes.get(self._key, {"problem": "it was not called in this run"})
+        noted = self._notes.get(self._key, {"problem": "no training step called it in this run"})
         config: dict[str, Any] = {"factory": self._factory, "prefix": self._fit.prefix, "ties": self._fit.ties}
         config |= {"call": noted.get("call"), "inputs": noted.get("inputs", {})}
-        signature = self._try(config)
+        signature, not_rebuilt = self._try(config)
+        if logged := unsaved.for_the_log(self._fit.trained, self._first_unsaved, not_rebuilt):
+            config["unsaved"] = logged
         if "problem" in noted:
             notify(f"The model in MLflow has no signature, since {noted['problem']}.")
         elif signature is None:  # then only the batch's size is taken to vary
@@ -61,26 +71,35 @@ class Recipe:
             "requirements": _requirements(self._packages | _ALWAYS_NEEDED),
         }
 
-    def _try(self, config: dict[str, Any]) -> Any:
+    def _try(self, config: dict[str, Any]) -> tuple[Any, list[str]]:
+        """Return the signature or None, and the unsaved tensors of which the factory makes other values."""
         with tempfile.TemporaryDirectory(prefix="camshaft-") as name:
             folder = Path(name)
             for path, text in self._code.items():
                 (folder / "code" / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / "code" / path).write_text(text, encoding="utf-8")
             (folder / "serving.json").write_text(json.dumps(config))
-            command = [sys.executable, "-P", str(Path(__file__).with_name("trial.py")), name, self._loader]
-            try:
-                trial = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TRIAL_SECONDS)
-                if trial.returncode == 0:
-                    return json.loads((folder / "signature.json").read_bytes())
-                why = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {trial.returncode}"
-            except (OSError, subprocess.TimeoutExpired) as error:
-                why = type(error).__name__
+            (folder / "unsaved.json").write_text(json.dumps(self._unsaved))
+            why, found = _failure_of_trial(name, self._loader), folder / "not_rebuilt.json"
+            not_rebuilt = json.loads(found.read_bytes()) if found.exists() else []
+            if why is None:
+                return json.loads((folder / "signature.json").read_bytes()), not_rebuilt
         notify(
             "The model is logged, but may not load or predict: model_factory's model failed in a fresh process, "
             f"on inputs filled with ones. {scrub(why)[:400]}"
         )
+        return None, not_rebuilt
+
+
+def _failure_of_trial(folder: str, loader: str) -> str | None:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("trial.py")), folder, loader]
+    try:
+        trial = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TRIAL_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return type(error).__name__
+    if trial.returncode == 0:
         return None
+    return trial.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {trial.returncode}"
 
 
 def _any_batch(spec: dict[str, Any]) -> dict[str, Any]:

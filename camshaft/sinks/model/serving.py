@@ -1,5 +1,6 @@
 """Loads a model for `mlflow.pyfunc.load_model`. It is copied into the model, so it must not import camshaft."""
 
+import base64
 import dataclasses
 import importlib
 import json
@@ -89,5 +90,10 @@ def _load_pyfunc(folder: str) -> Predictor:
             if found := [name for name in names if name in stored]:
                 weights[key] = file.get_tensor(found[0])
     predictor.model.load_state_dict(weights)
+    for name, saved in config.get("unsaved", {}).items():  # such as a random buffer that is not persistent
+        path, _, attribute = name.rpartition(".")
+        module = predictor.model.get_submodule(path)
+        values = torch.frombuffer(bytearray(base64.b64decode(saved["base64"])), dtype=getattr(torch, saved["dtype"]))
+        setattr(module, attribute, values.view(saved["shape"]).to(getattr(module, attribute)))
     predictor.model.eval()
     return predictor

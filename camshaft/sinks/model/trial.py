@@ -6,6 +6,7 @@ The batch that training saw gives each input's type and sizes. Trying other size
 import importlib
 import json
 import sys
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -70,11 +71,26 @@ def _spec(dtype: str, shape: Any, other: Any) -> dict[str, Any]:
     return {"dtype": dtype, "shape": [a if a == b else -1 for a, b in zip(shape, other, strict=False)]}
 
 
+def not_rebuilt(model: torch.nn.Module, trained: Specs) -> list[str]:
+    """The names of the run's unsaved tensors that have other values in a model that is newly built."""
+    names, modules = [], dict(model.named_modules(remove_duplicate=False))
+    for name, mark in trained.items():
+        path, _, attribute = name.rpartition(".")
+        own = getattr(modules.get(path), attribute, None)
+        if isinstance(own, torch.Tensor) and list(own.shape) == mark["shape"]:  # any other is a cache
+            cast = torch.empty(own.shape, dtype=getattr(torch, mark["dtype"])).copy_(own.detach())
+            if zlib.crc32(cast.reshape(-1).view(torch.uint8).numpy().data) != mark["crc"]:
+                names.append(name)
+    return names
+
+
 def main() -> None:
     folder, loader = Path(sys.argv[1]), sys.argv[2]
     sys.path.insert(0, str(folder / "code"))
     config = json.loads((folder / "serving.json").read_bytes())
     predictor = importlib.import_module(loader).Predictor(config)
+    trained = json.loads((folder / "unsaved.json").read_bytes())
+    (folder / "not_rebuilt.json").write_text(json.dumps(not_rebuilt(predictor.model, trained)))
     predictor.model.eval()
     found = signature(predictor, config["inputs"]) if config["call"] else {}
     (folder / "signature.json").write_text(json.dumps(found))
