@@ -1,5 +1,6 @@
 """A data loader whose every batch follows from the seed, the epoch and the position."""
 
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,8 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from ignite.engine import Engine as IgniteEngine
 from torch.utils.data import DataLoader, default_collate
 
+from camshaft.common.notices import warn
 from camshaft.common.options import check_flags
 from camshaft.data import order
 from camshaft.data.checking import check_seed, checked_weights, one_for_each
@@ -100,10 +103,31 @@ class Loader:
         self.passes.ranks_at_len = current_layout().data_size
         return Dealer(self).cutter().rounds_from(0) or 0
 
+    def batches_per_rank(self) -> list[int]:
+        """Return the number of batches that each rank gets when it iterates the loader, in order of rank."""
+        layout, cutter = current_layout(), Dealer(self).cutter()
+        batches = 0 if (whole := cutter.span(0)) is None else cutter.batches_in(whole)
+        peers = layout.world_size // layout.data_size
+        return [len(range(rank // peers, batches, layout.data_size)) for rank in range(layout.world_size)]
+
     def __iter__(self) -> Iterator[Any]:
+        if (layout := current_layout()).data_size > 1:
+            # Only the caller shows whether len() is taken for this rank's own number of batches.
+            _warn_if_read_twice(self, sys._getframe(1).f_locals.get("self"), layout.rank)
         dealer = Dealer(self)
         cutter = dealer.cutter()
         return dealer.iterate(dealer.begin(), cutter, lambda: cutter.spans(cutter.span(0, rounds=1), rounds=1))
+
+
+def _warn_if_read_twice(loader: Loader, reader: Any, rank: int) -> None:
+    if isinstance(reader, IgniteEngine):
+        batches = loader.batches_per_rank()
+        if batches[rank] < max(batches) == reader.state.epoch_length:
+            warn(
+                f"Rank {rank} has one batch fewer than len(loader), so this ignite engine starts the Loader again, "
+                "and counts a batch twice. For an evaluator, call EventBus.watch(evaluator), or pass "
+                "epoch_length=loader.batches_per_rank()[rank] to its run(). For a trainer, call camshaft.adopt."
+            )
 
 
 class _Passes:

@@ -24,7 +24,8 @@ class Scores(NamedTuple):
     #: It is called before the first step, with each metric that a handler may read after this validator has run.
     on_check: Callable[[str], None] | None = None
     #: False if it measures the model's own weights although a handler such as `EMA` offers others.
-    averaged: bool = True
+    #: None if it measures neither, as when only one of two averages is applied.
+    averaged: bool | None = True
 
 
 class Score:
@@ -63,8 +64,19 @@ class Score:
         return [offer.when for offer in sources or _validators(run) if offer.when]
 
     def is_of_averages(self, run: Run) -> bool:
-        """Return whether the latest value was measured on the averaged weights, if the run has any."""
-        return all(offer.averaged for offer in _sources(run, self.metric) or _offers(run))
+        """Return whether the latest value was measured on the averaged weights, if the run has any.
+
+        A checkpoint holds those and the model's own. If the value is of any others, there is a warning.
+        """
+        verdicts = [offer.averaged for offer in _sources(run, self.metric) or _offers(run)]
+        if None in verdicts and run.state.layout.rank == 0:
+            warn(
+                f"{self.metric} was measured neither on the raw weights nor on all of the averaged ones, and a "
+                "checkpoint holds only those two sets. load_model and log_model will take the averaged set. Run the "
+                "evaluator within applied() of every EMA, and with a schedule-free optimizer in eval mode, or with "
+                "none of these."
+            )
+        return False not in verdicts
 
     def read(self, run: Run, reader: str) -> float | None:
         """Return the value if a validation measured it on this event, and otherwise None.

@@ -1,18 +1,19 @@
 """A watched ignite evaluator as a score, on several ranks."""
 
+import warnings
 from contextlib import nullcontext
 
 import pytest
 import torch
 from ignite.engine import Engine as StockEngine
 from ignite.engine import create_supervised_evaluator
-from ignite.metrics import Loss
+from ignite.metrics import Loss, MeanAbsoluteError
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from camshaft import Engine, Events, Loader, load_model
-from camshaft.handlers import EMA, Checkpoint, EarlyStopping, EventBus, GradientSync, Schedule, Shard
-from tests.distributed.harness import case, rank
+from camshaft.handlers import EMA, Checkpoint, EarlyStopping, EventBus, GradientSync, Schedule, Shard, Validate
+from tests.distributed.harness import case, rank, world
 from tests.support import (
     Recorder,
     assert_same,
@@ -122,3 +123,44 @@ def a_watched_evaluator_that_no_handler_reads_may_run_on_one_rank():
         engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([7]))
     engine.run(Loader(SAMPLES, 2), max_epochs=2)
     assert sink.series("valid/score", "validation") == ({2: 7, 4: 7} if rank() == 0 else {})
+
+
+def averaging(kind=StockEngine):
+    evaluator = kind(lambda engine, batch: (batch, torch.zeros_like(batch)))
+    MeanAbsoluteError().attach(evaluator, "mean")
+    return evaluator
+
+
+@case(2, 3)
+def a_watched_evaluator_counts_each_sample_of_a_loader_once():
+    engine, _ = token_engine(GradientSync(), bus := EventBus(), EarlyStopping("valid/mean", 3))
+    bus.watch(evaluator := averaging())
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(Loader(torch.arange(13.0), 2)))
+    assert engine.run(Loader(SAMPLES, 2), max_epochs=2).metrics["valid/mean"] == 6
+    for size in range(1, 14):
+        loader = Loader(range(size), 2, drop_last=size % 3 == 0)
+        assert loader.batches_per_rank()[rank()] == sum(1 for _ in loader)
+
+
+@case(2, sharded=(lambda: Shard(nn.Linear), 5), idle=(GradientSync, 2), camshaft=(GradientSync, 5))
+def an_evaluator_that_cannot_count_each_sample_once_is_refused_on_all_ranks(variant):
+    strategy, size = variant
+    engine, _ = token_engine(strategy(), bus := EventBus(), lr=0)
+    bus.watch(evaluator := averaging(Engine if variant == (GradientSync, 5) else StockEngine), "test")
+    engine.add_event_handler(Events.STARTED, lambda: evaluator.run(Loader(torch.ones(size), 2)))
+    with pytest.raises(ValueError, match=r"evaluator of test/\.\.\. cannot count each sample once.*se Validate"):
+        engine.run(Loader(SAMPLES, 2))
+    inputs, targets = batched(SAMPLES[:size], size)[0]
+    loss = Validate(Loader(SAMPLES[:size], 2)).run(engine)["valid/loss"]
+    assert loss == pytest.approx(token_loss(token_model()(inputs), targets).item(), abs=1e-12)
+
+
+@case(2)
+def an_unknown_ignite_engine_that_would_read_a_batch_twice_is_warned_of():
+    token_engine(GradientSync())[0].run(Loader(SAMPLES, 4))
+    loader = Loader(torch.arange(5.0), 2)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        averaging().run(loader)
+    assert any("counts a batch twice" in str(each.message) for each in said) == (rank() == world() - 1)
+    assert averaging().run(loader, epoch_length=loader.batches_per_rank()[rank()]).metrics["mean"] == 2

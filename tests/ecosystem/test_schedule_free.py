@@ -5,6 +5,8 @@ import copy
 import pytest
 import schedulefree
 from ignite.engine import Engine as StockEngine
+from ignite.engine import create_supervised_evaluator
+from ignite.metrics import Loss
 from safetensors.torch import load_file
 
 from camshaft import Events, Every, load_model
@@ -124,3 +126,23 @@ def test_validating_after_the_run(afterwards):
     assert [validate.run(engine)["valid/loss"] for _ in range(2)] == pytest.approx([expected] * 2, abs=1e-14)
     assert_same(model, before)
     assert optimizer.param_groups[0]["train_mode"] == mode
+
+
+@pytest.mark.parametrize("switches", [False, True])
+def test_the_best_has_the_weights_that_a_watched_evaluator_saw(switches):
+    bus, best = EventBus(), Checkpoint("run", score="valid/loss")
+    engine, model = token_engine(bus, best, optimizer=schedulefree.AdamWScheduleFree)
+    bus.watch(evaluator := create_supervised_evaluator(model, {"loss": Loss(token_loss)}))
+
+    @engine.on(Events.EPOCH_COMPLETED)
+    def evaluate():
+        [optimizer] = engine.state.optimizers
+        if switches:
+            optimizer.eval()
+        evaluator.run(VALID)
+        optimizer.train()
+        model.train()
+
+    engine.run(DATA)
+    load_model(loaded := token_model(seed=9), "run", which="best")
+    assert token_loss(loaded(VALID[0][0]), VALID[0][1]).item() == pytest.approx(evaluator.state.metrics["loss"])

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from ignite.engine import create_supervised_evaluator, create_supervised_trainer
 from ignite.metrics import ConfusionMatrix, MeanAbsoluteError
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from camshaft import Engine, Events, Every, TrainStep, adopt, load_model
+from camshaft import Alternate, Engine, Events, Every, TrainStep, adopt, load_model
 from camshaft.handlers import EMA, Accumulate, Checkpoint, EarlyStopping, EventBus, Schedule, Validate
 from tests.support import Recorder, Weight, gradients, mean_loss, stop_at, weight_engine
 
@@ -252,3 +253,25 @@ def test_an_evaluators_confusion_matrix_reaches_the_sinks():
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([(torch.eye(2), torch.tensor([1, 1]))]))
     engine.run(DATA)
     assert sink.series("valid/confusion", "validation") == {2: [[0, 0], [1, 1]]}
+
+
+@pytest.mark.parametrize("applied", ["", "a", "ab"])
+def test_of_two_averages_all_or_none_must_be_applied(applied):
+    models, bus = {name: Weight() for name in "ab"}, EventBus()
+    steps = {name: TrainStep(m, torch.optim.SGD(m.parameters(), lr=1), mean_loss) for name, m in models.items()}
+    averages = {name: EMA(0.5, warmup=False, step=name) for name in models}
+    engine = Engine(Alternate(steps)).attach(*averages.values(), bus, Checkpoint("run", score="valid/error"))
+    evaluator = evaluating(engine, models["a"], bus, event=None)
+
+    @engine.on(Events.ITERATION_COMPLETED)  # after the first, b's average still equals its weight
+    def evaluate():
+        with ExitStack() as stack:
+            for name in applied:
+                stack.enter_context(averages[name].applied())
+            evaluator.run(HELD_OUT)
+        models["a"].train()
+
+    with pytest.warns(UserWarning, match=r"neither.*every EMA") if applied == "a" else nullcontext():
+        engine.run(DATA, max_epochs=2)
+    load_model({"a": (best := Weight())}, "run", which="best")
+    assert best.w.item() + 4 == evaluator.state.metrics["error"] == (2.75 if applied else 2)

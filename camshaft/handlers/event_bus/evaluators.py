@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any
 
-import torch
 from ignite.engine import Engine as IgniteEngine
 
 from camshaft import Events
-from camshaft.kit import Run, Scores, gather_json, local_part, named_parameters, plain_numbers, warn
+from camshaft.kit import Run, Scores, gather_json, plain_numbers, warn
 from camshaft.sinks import Message
 
+from .seen_weights import are_averages, sample_weights
 from .watching import TRAINING_SET, Result, Watcher, differing, two_values
 
 #: After these, the handlers that read a score have their turn before the weights change again.
@@ -31,7 +31,7 @@ class Evaluators:
         self._prefixes_by_rank: list[list[str]] = []
         #: By prefix, for this start of the run: the names that were scores, and whether they are of averaged weights.
         self._names: dict[str, list[str]] = {}
-        self._averaged: dict[str, bool] = {}
+        self._averaged: dict[str, bool | None] = {}
         #: The iteration in which each name was last a score.
         self._scored_in: dict[str, int] = {}
         self._settled: tuple[int, bool] | None = None
@@ -76,7 +76,7 @@ class Evaluators:
         return (watcher.prefix in self.wanted or TRAINING_SET in self.wanted) and self._run.is_active
 
     def _begin_evaluation(self, watcher: Watcher) -> None:
-        watcher.in_time = False
+        watcher.in_time, watcher.weights = False, {}
         if not self._is_wanted(watcher):
             return
         state, event = self._run.state, self._run.engine.last_event_name
@@ -93,7 +93,7 @@ class Evaluators:
 
     def _note_the_weights(self, watcher: Watcher) -> None:
         if watcher.in_time:
-            watcher.averaged = _holds_averages(self._run)
+            watcher.weights = sample_weights(self._run)
 
     def _meet(self, own: dict[str, Any]) -> list[dict[str, Any]]:
         """Collective. A rank comes here as it starts an evaluator, and again once the event's functions have run.
@@ -135,17 +135,17 @@ class Evaluators:
     def _scores_among(self, results: list[Result]) -> dict[str, Any]:
         results = [result for result in results if result.in_time and result.prefix in self.wanted]
         run, problem = self._run, None
-        scores: dict[str, tuple[dict[str, Any], bool]] = {}
+        scores: dict[str, tuple[dict[str, Any], bool | None]] = {}
         for result in results:
             # A name stays with a validator that lists it, and an iteration that ends an epoch is scored once.
             offers = [handler.offered_scores() for handler in run.handlers_with("offered_scores")]
             taken = {name for offer in offers if isinstance(offer, Scores) for name in offer.names}
             taken |= {name for name, iteration in self._scored_in.items() if iteration == run.state.iteration}
             new = {name: value for name, value in plain_numbers(result.metrics).items() if name not in taken}
-            earlier, _ = scores.get(result.prefix, ({}, False))
+            earlier, _ = scores.get(result.prefix, ({}, None))
             if names := differing(earlier, new):
                 problem = two_values(result.step, names)
-            scores[result.prefix] = earlier | new, result.averaged
+            scores[result.prefix] = earlier | new, are_averages(run, result.weights)
         for watcher in self.watchers:
             if watcher.prefix in scores and watcher.has_other_data and watcher.named_training_data:
                 problem = (
@@ -192,12 +192,3 @@ class Evaluators:
 
 def _listed(ranks: list[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"{len(ranks)} of the ranks"
-
-
-def _holds_averages(run: Run) -> bool:
-    """Whether the model holds the weights that a handler offers for validation, as within `EMA.applied()`."""
-    parameters = named_parameters(run.state.model)
-    offered = (pair for handler in run.handlers_with("offered_weights") for pair in handler.offered_weights().items())
-    pairs = ((local_part(parameters[name]), local_part(average)) for name, average in offered if name in parameters)
-    # A sharded model's outermost weights stay gathered after an evaluation, and cannot be compared then.
-    return all(torch.equal(own, average.to(own)) for own, average in pairs if own.shape == average.shape)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ignite.engine import State as IgniteState
+from torch import Tensor
 
 from camshaft import State
 from camshaft.kit import plain_numbers, warn
@@ -16,9 +17,9 @@ class Result(NamedTuple):
     step: int
     prefix: str
     metrics: dict[str, Any]
-    #: Whether it ran at a moment at which handlers can act on it, and whether it saw averaged weights.
+    #: Whether it ran at a moment at which handlers can act on it, and a sample of the weights that it saw.
     in_time: bool
-    averaged: bool
+    weights: dict[str, Tensor]
 
 
 class Watcher:
@@ -27,7 +28,8 @@ class Watcher:
         #: Whether the evaluator has run on other data than the trainer's, and whether it has run on none but that.
         self.has_other_data = self.named_training_data = False
         #: What was found as the evaluator's current run began.
-        self.in_time = self.averaged = False
+        self.in_time = False
+        self.weights: dict[str, Tensor] = {}
         self.waiting: list[Result] = []
         self._warned = False
         self._last: Result | None = None
@@ -38,7 +40,7 @@ class Watcher:
         matrices = {name: value.tolist() for name, value in evaluator.metrics.items() if getattr(value, "ndim", 0) == 2}
         metrics = plain_numbers(evaluator.metrics) | matrices
         prefix = TRAINING_SET if on_training_data else self.prefix
-        self.waiting.append(Result(trainer.step if trainer else 0, prefix, metrics, self.in_time, self.averaged))
+        self.waiting.append(Result(trainer.step if trainer else 0, prefix, metrics, self.in_time, self.weights))
 
     def take(self) -> list[Result]:
         """Return the waiting results with their full names. Call it when all of a step's runs are known."""
