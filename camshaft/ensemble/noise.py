@@ -45,12 +45,13 @@ class NoiseKeys:
 
 
 # Not context variables, since a backward pass on a GPU runs in another thread.
-_in_force: list[NoiseKeys] = []
+_in_force: list[NoiseKeys | None] = []
 _remembered: dict[int, list[int]] = {}
 
 
 @contextmanager
-def keyed_by(keys: NoiseKeys) -> Iterator[None]:
+def keyed_by(keys: NoiseKeys | None) -> Iterator[None]:
+    """With None, the keys of a pass that is under way are set aside."""
     _in_force.append(keys)
     try:
         yield
@@ -74,7 +75,7 @@ def member_noise(
 
     Call it in the model's forward pass, in place of `torch.randn`. With `EnsembleGather` attached, each member's
     noise follows from the run's `Seed`, the step, the sample, the member, and the number of calls so far for the
-    batch. Anywhere else it is `torch.randn`.
+    batch. A window that is repeated, as by LBFGS, gets the same noise again. Anywhere else it is `torch.randn`.
 
     Args:
         shape: `[batch, members, ...]`, or `[batch * k, ...]` with `EnsembleGather(repeat=k)`.
@@ -95,7 +96,7 @@ def _draw(shape: Sequence[int], samples: Any, dtype: Any, device: Any) -> Tensor
     keys = _in_force[-1] if _in_force else None
     if keys is not None and not keys.training:
         seeds: list[int] | None = keys.seeds(shape, samples)
-    elif keys is not None or _remembered:
+    elif keys is not None or (_remembered and not _in_force):
         # Activation checkpointing puts the global generator back, so a recomputed call finds its own seeds again.
         ticket = int(torch.randint(2**62, (), device="cpu"))
         if keys is not None and ticket not in _remembered:

@@ -9,7 +9,17 @@ from torch import Tensor, nn
 from camshaft import Engine, Events, Handler, Phase, State, on
 from camshaft.ensemble import gather_tensor
 from camshaft.ensemble.noise import NoiseKeys, forget_draws, keyed_by
-from camshaft.kit import Attachment, Run, batch_size, check_integer, fingerprint, map_tensors, run_of, warn
+from camshaft.kit import (
+    Attachment,
+    Run,
+    batch_size,
+    check_integer,
+    fingerprint,
+    map_tensors,
+    run_of,
+    same_on_all_ranks,
+    warn,
+)
 
 
 class EnsembleGather(Handler):
@@ -49,6 +59,13 @@ class EnsembleGather(Handler):
     @on(Events.STEP_STARTED, phase=Phase.SEED)
     def begin_window(self, engine: Engine) -> None:
         self._window_keys = {}
+
+    @on(Events.GRADIENTS_READY, phase=Phase.PLACE)
+    @same_on_all_ranks
+    def end_window(self, engine: Engine) -> None:
+        """A further pass repeats the window, and counts its draws from the start. An adopted step's may be new."""
+        if run_of(engine).step is not None:
+            self._window_keys = {}
 
     @on(Events.VALIDATION_STARTED, phase=Phase.SEED)
     def begin_validation(self, engine: Engine) -> None:

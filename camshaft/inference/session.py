@@ -1,18 +1,18 @@
 """An engine that trains nothing: set up as for a run, used for one pass, and taken down again."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ignite.engine import EventsList
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from camshaft import Engine, Events, Handler, Phase, Step
 from camshaft.compat.adopt import prepare
 from camshaft.distributed.joining import take_place
 from camshaft.distributed.layout import Layout, current_layout, set_current_layout
+from camshaft.ensemble.noise import keyed_by
 from camshaft.kit import (
     Claim,
     Passes,
@@ -27,7 +27,9 @@ from camshaft.kit import (
     validating,
 )
 
+from .buffers import buffers_replaced, first_ranks_buffers
 from .meeting import meet
+from .stand_ins import stand_in
 from .weights import Loan, check_same_weights, is_split, reshard, tensor_size
 
 ScoreBatch = Callable[[Passes, Any], Iterable[tuple[str, Scored]]]
@@ -68,7 +70,13 @@ def session(
         stack.enter_context(preserved_randomness())
         reshard(model)
         stack.callback(reshard, model)
-        run = run_of(Engine(_NoTraining(model, loss_fn, score_batch)).attach(*_still_needed(handlers, model, alone)))
+        stack.enter_context(keyed_by(None))
+        needed = list(_still_needed(handlers, model, alone))
+        for handler in needed:
+            stack.callback(setattr, handler, "camshaft_attached", False)
+        run = run_of(Engine(_NoTraining(model, loss_fn, score_batch)).attach(*needed))
+        if run.claimant(Claim.SYNC_GRADIENTS) is not None:  # it writes the first rank's buffers over the others'
+            stack.enter_context(buffers_replaced(model, Tensor.clone))
         stack.enter_context(run.state.run_contexts)
 
         def join(engine: Engine) -> None:
@@ -78,7 +86,7 @@ def session(
         prepare(run.engine).listeners.add(Events.STARTED, join, Phase.PARTITION)
         _start(run, stack, caller, lends=bool(handlers))
         check_same_weights(model, run.state.layout)
-        with validating(run):
+        with first_ranks_buffers(run.state), validating(run):
             yield run
 
 
@@ -116,9 +124,9 @@ def _still_needed(handlers: list[Handler], model: nn.Module, alone: bool) -> Ite
     for handler in handlers:
         if Claim.SYNC_GRADIENTS in handler.claims:
             if not alone and not distributed:
-                yield copy.copy(handler)  # it keeps hold of its run, which may be under way
+                yield stand_in(handler)  # it keeps hold of its run
         elif _SPLITS_LAYERS not in handler.claims or not split:
-            yield handler
+            yield stand_in(handler) if handler.camshaft_attached else handler
     if split and distributed:
         yield _PlacedAlready()
 

@@ -188,9 +188,33 @@ def max_batches_counts_the_batches_of_all_ranks(sync):
     engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), token_loss)).attach(sync())
     for limit in 1, 3, 4, 9:
         inputs, targets = batched(SAMPLES[:limit], 7)[0]
-        for data in Loader(SAMPLES, 1), Stream(batches[rank() :: world()]):
+        own = batches[rank() :: world()]
+        for data in Loader(SAMPLES, 1), Stream(own), own, batches, Stream(batches), DataLoader(SAMPLES):
             loss = Validate(data, max_batches=limit).run(engine)["valid/loss"]
             assert loss == pytest.approx(token_loss(plain(inputs), targets).item(), abs=1e-12)
     if sync is GradientSync:  # a rank whose stream is empty must stop with the others
         loss = Validate(Stream(batches if rank() == 0 else []), max_batches=1).run(engine)["valid/loss"]
         assert loss == pytest.approx(token_loss(plain(batches[0][0]), batches[0][1]).item(), abs=1e-12)
+
+
+@case(2, own=False, within_a_window=True)
+def the_first_ranks_buffers_serve_for_the_call_and_the_run_keeps_its_own(broadcasts):
+    def trained(looks):
+        torch.manual_seed(0)
+        model, sync = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2)), GradientSync(broadcast_buffers=broadcasts)
+        engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.1), nn.MSELoss()))
+
+        def look():
+            firsts = gather_json(engine.state.layout, model.eval()(ROWS).tolist())
+            model.train()
+            assert firsts[0] != firsts[1]
+            for handlers in [], [ToDevice("cpu", torch.float64)], [sync]:
+                outputs = predict(model, Loader(ROWS, 1), handlers=handlers)
+                torch.testing.assert_close(outputs.float(), torch.tensor(firsts[0]))
+
+        if looks:
+            engine.add_event_handler(Events.ITERATION_COMPLETED(once=1), look)
+        engine.attach(sync, Accumulate(2)).run(Loader([(row, row) for row in ROWS.repeat(2, 1)[:8]], 2))
+        return model
+
+    assert_same(trained(True), trained(False))

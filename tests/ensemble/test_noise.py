@@ -4,9 +4,9 @@ from ignite.engine import create_supervised_trainer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from camshaft import Engine, Loader, TrainStep, adopt, predict
+from camshaft import Engine, Events, Loader, TrainStep, adopt, predict
 from camshaft.ensemble import CRPSLoss, RolloutStep, member_noise
-from camshaft.handlers import Accumulate, Checkpoint, Compile, EnsembleGather, Seed
+from camshaft.handlers import Accumulate, Checkpoint, Compile, EnsembleGather, Seed, Validate
 from tests.ensemble.forecasts import Noisy, forecasts, keep_ids, optimizer_for, with_ids
 from tests.support import Weight, assert_same
 
@@ -101,3 +101,39 @@ def test_bad_input(repeat, shape, ids, message):
             forward=lambda model, batch: member_noise(shape, samples=ids),
             handlers=[EnsembleGather(repeat=repeat)],
         )
+
+
+def test_each_repeat_of_a_window_has_the_same_noise():
+    class Recording(Weight):
+        def forward(self, x):
+            drawn.append(noise := member_noise((2, 3)))
+            return self.w * noise
+
+    model, drawn = Recording(1.0), []
+    engine = Engine(RolloutStep(model, optimizer_for(model), CRPSLoss()))
+    engine.attach(EnsembleGather(), Accumulate(2)).run(data := [(torch.zeros(2), torch.zeros(2, 2))] * 2)
+    once, drawn = torch.stack(drawn), []
+
+    def two_draws(model, batch):
+        return model(batch[0]) + model(batch[0]), batch[1][:, 0]
+
+    step = TrainStep(model, torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=3), CRPSLoss(), forward=two_draws)
+    Engine(step).attach(EnsembleGather(), Accumulate(2)).run(data)
+    assert len(drawn) == 12 and all(each.equal(once) for each in torch.stack(drawn).split(4))
+
+
+@pytest.mark.parametrize("shares", [False, True])
+@pytest.mark.parametrize(
+    "event", [Events.FORWARD_COMPLETED, Events.VALIDATION_FORWARD_STARTED, Events.VALIDATION_FORWARD_COMPLETED]
+)
+def test_a_prediction_from_a_listener_changes_nothing_in_the_run(event, shares):
+    def outcome(looks):
+        model, gather, data = Noisy(), EnsembleGather(repeat=3), Loader(forecasts(5), 3)
+        engine = Engine(RolloutStep(model, optimizer_for(model), CRPSLoss())).attach(gather, Validate(data))
+        if looks:
+            engine.add_event_handler(
+                event, lambda: predict(model, [torch.ones(1, 3).double()], handlers=[gather] * shares)
+            )
+        return engine.run(data).metrics["valid/loss"]
+
+    assert outcome(True) == outcome(False)

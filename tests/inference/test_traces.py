@@ -144,3 +144,23 @@ def test_long_work_shows_its_progress(capsys, monkeypatch):
         "camshaft: prediction: batch 2 of 4, 0:00:12 left",
         "camshaft: evaluation: batch 2 of 3, 0:00:06 left",
     ]
+
+
+def test_a_runs_own_handler_is_left_as_it_was_and_any_other_is_used_itself():
+    class Counting(Handler):
+        def __init__(self):
+            super().__init__()
+            self.sizes = []
+
+        def on_attach(self, attachment):
+            self.run = attachment.run
+
+        @on(Events.VALIDATION_BATCH_READ)
+        def count(self, engine):
+            self.sizes.append(len(self.run.state.batch[0]))
+
+    engine, model = token_engine(attached := Counting(), Validate(batched(SAMPLES, 5)))
+    free, once = Counting(), Events.ITERATION_COMPLETED
+    engine.add_event_handler(once, lambda: predict(model, batched(SAMPLES, 10), handlers=[attached, free]))
+    engine.run(batched(SAMPLES, 5))
+    assert (attached.sizes, free.sizes) == ([5, 5], [10, 10])
