@@ -62,6 +62,8 @@ class Handler:
     claims: ClassVar[tuple[str, ...]] = ()
     #: All that the handler puts in `state.metrics`, so that a misspelt score can be refused. It is not inherited.
     reported_metrics: ClassVar[tuple[str, ...]]
+    #: Whether an engine has the handler, so that `evaluate` and `predict` must use a copy. It is no part of the API.
+    camshaft_attached = False
     _name: str | None = None
 
     def __init__(self, *, name: str | None = None) -> None:
@@ -86,6 +88,7 @@ class Handler:
         self.on_attach(attachment)
         self._check_name(run)
         controller.set_attached([*controller.attached, (self, needs)])
+        self.camshaft_attached = True
         marks: dict[str, list[tuple[Any, Phase]]] = {}
         for cls in reversed(type(self).__mro__):  # an override keeps its marks unless it has its own
             marks |= {name: m.camshaft_events for name, m in vars(cls).items() if hasattr(m, "camshaft_events")}
