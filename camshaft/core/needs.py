@@ -22,6 +22,8 @@ class Claim(StrEnum):
     SYNC_BUFFERS = "keep the buffers equal"
     #: Put the model on the device, so that no other handler moves it there whole.
     PLACE_MODEL = "move the model to the device"
+    #: Cut single layers over ranks, so that each rank holds only a part of the model.
+    SPLIT_LAYERS = "split the layers over ranks"
     #: Fix the samples of each update, so that the loader's batch size no longer matters to the result.
     COUNT_SAMPLES = "set the number of samples in an update"
 

@@ -34,8 +34,7 @@ from .weights import Loan, check_same_weights, is_split, reshard, tensor_size
 
 ScoreBatch = Callable[[Passes, Any], Iterable[tuple[str, Scored]]]
 
-_SPLITS_LAYERS = "split the layers over ranks"
-_SETTING_UP = (Phase.PARTITION, Phase.DISTRIBUTE, Phase.COMPILE)
+_SETTING_UP = (Phase.PARTITION, Phase.DISTRIBUTE, Phase.ALLOCATE, Phase.COMPILE)
 
 
 class _NoTraining(Step):
@@ -125,7 +124,7 @@ def _still_needed(handlers: list[Handler], model: nn.Module, alone: bool) -> Ite
         if Claim.SYNC_GRADIENTS in handler.claims:
             if not alone and not distributed:
                 yield stand_in(handler)  # it keeps hold of its run
-        elif _SPLITS_LAYERS not in handler.claims or not split:
+        elif Claim.SPLIT_LAYERS not in handler.claims or not split:
             yield stand_in(handler) if handler.camshaft_attached else handler
     if split and distributed:
         yield _PlacedAlready()

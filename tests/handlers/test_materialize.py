@@ -7,7 +7,19 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from camshaft import Alternate, CheckpointError, Engine, Events, Every, Handler, Phase, TrainStep, load_model, on
+from camshaft import (
+    Alternate,
+    CheckpointError,
+    Engine,
+    Events,
+    Every,
+    Handler,
+    Phase,
+    TrainStep,
+    load_model,
+    on,
+    predict,
+)
 from camshaft.handlers import EMA, Checkpoint, Materialize, Schedule, Seed, ToDevice, Validate
 from camshaft.handlers.materialize import stand_ins
 from tests.support import assert_same, batched, plain_training, record, stop_at, token_loss, token_samples, weights
@@ -298,3 +310,12 @@ def test_on_a_gpu_the_values_follow_the_seed_and_train_as_in_a_plain_loop():
     engine_of(model := on_meta(), Materialize(), Seed(0), ToDevice("cuda")).run(BATCHES)
     plain = twin_of({key: value.cpu() for key, value in values.items()})
     assert_same(model.cpu(), plain_training(plain, torch.optim.AdamW(plain.parameters(), lr=0.05), BATCHES), 1e-8)
+
+
+def test_a_meta_model_predicts_from_a_file():
+    save_file((trained := nn.Linear(3, 2)).state_dict(), "weights.safetensors")
+    with torch.device("meta"):
+        model = nn.Linear(3, 2)
+    for _ in range(2):
+        outputs = predict(model, [torch.eye(3)], handlers=[ToDevice("cpu"), Materialize(weights="weights.safetensors")])
+        assert torch.equal(outputs, trained(torch.eye(3)))

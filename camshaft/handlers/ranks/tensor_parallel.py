@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from camshaft import Engine, Events, Handler, Phase, on
 from camshaft.kit import (
     Attachment,
+    Claim,
     check_integer,
     derive_seed,
     fingerprint,
@@ -33,7 +34,7 @@ class TensorParallel(Handler):
     """
 
     needs = "step"
-    claims = ("split the layers over ranks",)
+    claims = (Claim.SPLIT_LAYERS,)
     reported_metrics = ()
 
     def __init__(self, plan: Mapping[str, ParallelStyle], size: int, *, name: str | None = None) -> None:
