@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import TensorDataset, default_collate, get_worker_info
 
 from camshaft.common.notices import warn
 from camshaft.data import draws, randomness
-from camshaft.data.batches import host_checksum
 from camshaft.data.inspection import reachable_generators
+from camshaft.data.sources import Located, are_integers, locate, within_subsets
+
+_HARM = "That batch is wrong if the dataset changes its data in place, or caches what it draws."
 
 
 class Request(NamedTuple):
@@ -25,51 +27,16 @@ class Request(NamedTuple):
     indices: list[int]
 
 
+class _Remarked(NamedTuple):
+    """A worker's batch with its warnings. Workers are many and short-lived, so the main process speaks for them."""
+
+    batch: Any
+    remarks: list[str]
+
+
 def is_indexed(dataset: Any) -> bool:
     has_methods = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     return has_methods and not isinstance(dataset, torch.utils.data.IterableDataset)
-
-
-class SampleReader:
-    """Reads several samples through `__getitems__`, once that has been seen to give what `__getitem__` gives.
-
-    Only `__getitem__` can be seeded by sample, so a batch must not depend on which of the two has read it.
-    """
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self._together: bool | None = None
-
-    def read(self, indices: list[int]) -> list[Any]:
-        dataset, indices = _within_subsets(self._dataset, indices)
-        if len(indices) == 1 or self._together is False or not _has_getitems(dataset):
-            return [dataset[index] for index in indices]
-        if self._together:
-            return list(dataset.__getitems__(indices))
-        with (watch := draws.Watch(undo=False)):
-            samples, others = [dataset[index] for index in indices], dataset.__getitems__(indices)
-        is_list = isinstance(others, list | tuple) and len(others) == len(samples)
-        self._together = is_list and list(map(host_checksum, others)) == list(map(host_checksum, samples))
-        if not self._together and not watch.used:
-            warn(
-                f"{type(dataset).__name__}.__getitems__ does not return the list of samples that __getitem__ gives, "
-                "so they are read one at a time, which is slower. Move what works on a whole batch to collate_fn."
-            )
-        return samples
-
-
-def _within_subsets(dataset: Any, indices: list[int]) -> tuple[Any, list[int]]:
-    while getattr(type(dataset), "__getitem__", None) is Subset.__getitem__:
-        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-    return dataset, indices
-
-
-def _has_getitems(dataset: Any) -> bool:
-    """One that is inherited past an override of `__getitem__`, or lent by `__getattr__`, would bypass a transform."""
-    for cls in type(dataset).__mro__:
-        if "__getitems__" in vars(cls) or "__getitem__" in vars(cls):
-            return callable(vars(cls).get("__getitems__"))
-    return False
 
 
 def _is_plain_tensors(dataset: Any) -> bool:
@@ -78,18 +45,28 @@ def _is_plain_tensors(dataset: Any) -> bool:
     )
 
 
+def _has_own_generator(dataset: Any) -> bool:
+    """Such a dataset must never be called twice for one batch."""
+    return bool(reachable_generators(SimpleNamespace(dataset=dataset)))
+
+
 class Fetcher:
     """What torch's `DataLoader` takes for the dataset. Each worker has its own copy.
 
-    Code that does not touch the generators gives the same batch whether or not they were seeded. So the
-    first batch is seeded, and if it uses no generator, later ones are only watched. A batch that does use
-    one is read again with seeds, and so is all that follows.
+    Code that does not touch the generators gives the same batch whether or not they were seeded. So each
+    source's first batch is seeded, and if it uses no generator, later ones are only watched. A batch that does use
+    one is read again with seeds, and so is all that follows. A `__getitems__` cannot be seeded by sample, so it
+    is watched from the start.
     """
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
         self.dataset, self.collate, self.seed = dataset, collate, seed
-        self._tried = self._samples_draw = self._collate_draws = False
-        self._samples = SampleReader(dataset)
+        self._samples_draw = False
+        #: Sources by their ids: those that have had a seeded batch, and those whose `__getitems__` is of no use.
+        self._tried: dict[int, Any] = {}
+        self._passed_over: dict[int, Any] = {}
+        self._remarks: list[str] = []
+        self._said: set[str] = set()
 
     def __getattr__(self, name: str) -> Any:
         # A worker_init_fn looks for the user's dataset at get_worker_info().dataset.
@@ -98,70 +75,99 @@ class Fetcher:
         return getattr(self.dataset, name)
 
     def __getitem__(self, request: Request) -> Any:
-        if self.collate is default_collate and _is_plain_tensors(_within_subsets(self.dataset, [])[0]):
-            dataset, indices = _within_subsets(self.dataset, request.indices)
-            rows = torch.tensor(indices, dtype=torch.int64, device="cpu")
-            return [tensor[rows].contiguous() for tensor in dataset.tensors]
-        if self._samples_draw or not draws.can_be_noticed():
-            return self.seeded(request)
-        return self._watched(request) if self._tried else self._try(request)
+        if self.collate is default_collate and _is_plain_tensors(within_subsets(self.dataset, [])[0]):
+            dataset, indices = within_subsets(self.dataset, request.indices)
+            if are_integers(indices) and isinstance(dataset, TensorDataset):
+                rows = torch.tensor(indices, dtype=torch.int64, device="cpu")
+                return [tensor[rows].contiguous() for tensor in dataset.tensors]
+        batch = self._read(request)
+        if not self._remarks:
+            return batch
+        remarked, self._remarks, worker = _Remarked(batch, self._remarks), [], get_worker_info()
+        return remarked if worker is not None and id(worker.dataset) == id(self) else self.received(remarked)
+
+    def received(self, sent: Any) -> Any:
+        """Return the batch that a worker has sent, and give each of its warnings once."""
+        if type(sent) is not _Remarked:
+            return sent
+        for remark in sent.remarks:
+            if remark not in self._said:
+                self._said.add(remark)
+                warn(remark)
+        return sent.batch
 
     def seeded(self, request: Request) -> Any:
-        samples = []
-        with _own_generators():
-            for position, index in zip(request.positions, request.indices, strict=True):
-                self._seed(request, position)
-                samples.append(self.dataset[index])
-            return self.collate(samples)
+        return self._seeded(request, Located(self.dataset, request.indices, []), nullcontext())
+
+    def _read(self, request: Request) -> Any:
+        if not draws.can_be_noticed():
+            return self.seeded(request)
+        located = locate(self.dataset, request.indices, self._together)
+        if self._samples_draw:
+            return self._seeded(request, located, nullcontext())
+        if new := [source for source in located.unread if self._tried.get(id(source)) is not source]:
+            batch = self._seeded(request, located, draws.Watch(undo=False))
+            self._samples_draw |= any(map(_has_own_generator, new))
+            self._tried |= {id(source): source for source in new}
+            return batch
+        return self._watched(request, located)
+
+    def _together(self, source: Any, indices: list[int]) -> list[Any] | None:
+        if self._passed_over.get(id(source)) is source or _has_own_generator(source):
+            return None
+        watch, samples, failure = draws.Watch(undo=True), None, ""
+        try:
+            with watch:
+                samples = source.__getitems__(indices)
+        except Exception as error:  # if the fault is in the data, __getitem__ will raise it
+            failure = f"raised {type(error).__name__}"
+        if not watch.used and isinstance(samples, list) and len(samples) == len(indices):
+            return samples
+        if watch.used or not failure:
+            self._passed_over[id(source)] = source
+            failure = "draws random numbers" if watch.used else "does not return a list of the samples"
+        self._remarks.append(
+            f"{type(source).__name__}.__getitems__ {failure}, so a batch was read a second time, by __getitem__. "
+            f"{_HARM} To have each sample read once, set the dataset's __getitems__ to None."
+        )
+        return None
 
     def _seed(self, request: Request, position: int) -> None:
         randomness.seed_host(randomness.derive_seed(self.seed, request.epoch, position))
 
-    def _try(self, request: Request) -> Any:
-        """Read as `seeded` does, and note what draws."""
-        samples, watch = [], draws.Watch(undo=False)
+    def _seeded(self, request: Request, located: Located, watch: draws.Watch | nullcontext[None]) -> Any:
+        samples = []
         with _own_generators():
-            for position, index in zip(request.positions, request.indices, strict=True):
+            for position, key in zip(request.positions, located.keys, strict=True):
                 self._seed(request, position)
                 with watch:
-                    samples.append(self.dataset[index])
-                self._samples_draw |= watch.used
-            with watch:
-                batch = self.collate(samples)
-        # What has a generator of its own must never be called twice for one batch.
-        self._samples_draw |= bool(reachable_generators(SimpleNamespace(dataset=self.dataset)))
-        self._collate_draws |= watch.used or bool(reachable_generators(SimpleNamespace(collate_fn=self.collate)))
-        self._tried = True
-        return batch
+                    samples.append(located.holder[key])
+                self._samples_draw |= isinstance(watch, draws.Watch) and watch.used
+            return self.collate(samples)
 
-    def _watched(self, request: Request) -> Any:
-        watch, collate_draws = draws.Watch(undo=True), self._collate_draws
+    def _watched(self, request: Request, located: Located) -> Any:
+        # Another collate function may change its rows, so it gets one call, with the seed that it might need.
+        watch, is_default, holder = draws.Watch(undo=True), self.collate is default_collate, located.holder
         try:
             with watch:
-                samples = self._samples.read(request.indices)
-                batch = None if collate_draws else self.collate(samples)
+                samples = [holder[key] for key in located.keys]
+                batch = self.collate(samples) if is_default else None
         except Exception:
             if not watch.used:  # otherwise the failure may come of numbers that the sample is not meant to get
                 raise
         if watch.used:
-            return self._read_again(request)
-        if not collate_draws:
+            self._samples_draw = True
+            self._remarks.append(
+                "The dataset drew random numbers after a first batch that drew none, so one batch was read a second "
+                f"time, with its seeds. {_HARM} To have each sample read once, call torch.initial_seed() at the "
+                "start of the dataset's __getitem__."
+            )
+            return self._seeded(request, located, nullcontext())
+        if is_default:
             return batch
         with _own_generators():
             self._seed(request, request.positions[-1])  # the samples have left the last one's seed untouched
             return self.collate(samples)
-
-    def _read_again(self, request: Request) -> Any:
-        collate_drew = self._collate_draws
-        batch = self._try(request)
-        if not self._samples_draw and self._collate_draws == collate_drew:
-            self._samples_draw = True
-            warn(
-                f"Random numbers were drawn while the samples from position {request.positions[0]} were read, but none "
-                "when they were read again with their seeds. If the dataset caches what it draws, this one batch is "
-                "not the same in every run. To have every read seeded, call random.random() in its __getitem__."
-            )
-        return batch
 
 
 def _own_generators() -> AbstractContextManager[None]:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from camshaft.common.options import check_integer
 from camshaft.data.checking import check_seed, checked_weights
-from camshaft.data.fetching import SampleReader, is_indexed
+from camshaft.data.fetching import is_indexed
 from camshaft.data.order import Permutation
 from camshaft.data.randomness import derive_seed
+from camshaft.data.sources import Joined
 
 
-class Mixture:
+class Mixture(Joined):
     """A dataset that takes its samples from several, in set proportions.
 
     Over the first n samples, for any n, each source's count is less than 2 from its share. Each source
@@ -49,7 +50,6 @@ class Mixture:
         self.length = int(length)
         self.seed = seed
         self._tree = _tree_of(self.weights.tolist())
-        self._readers = [SampleReader(dataset) for dataset in datasets]
         self._sizes = [len(dataset) for dataset in datasets]
         #: For each source, which of its repeats was read last, and in what order that goes.
         self._orders: dict[int, tuple[int, Permutation]] = {}
@@ -57,19 +57,7 @@ class Mixture:
     def __len__(self) -> int:
         return self.length
 
-    def __getitem__(self, index: int) -> Any:
-        source, own_index = self._locate(index)
-        return self.datasets[source][own_index]
-
-    def __getitems__(self, indices: list[int]) -> list[Any]:
-        located, by_source = [self._locate(index) for index in indices], dict[int, list[int]]()
-        for source, own_index in located:
-            by_source.setdefault(source, []).append(own_index)
-        samples = {source: iter(self._readers[source].read(own)) for source, own in by_source.items()}
-        return [next(samples[source]) for source, _ in located]
-
     def _locate(self, index: int) -> tuple[int, int]:
-        """The source of a sample, and its index there."""
         if not -self.length <= (index := operator.index(index)) < self.length:
             raise IndexError(f"The mixture has {self.length} samples, and none with the index {index}.")
         node, position = self._tree, index % self.length

@@ -1,11 +1,13 @@
 """The quick ways to read a batch give the bits that seeding every sample gives."""
 
+import functools
 import random
+import warnings
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, TensorDataset, default_collate
 
 from camshaft import Loader, Mixture
 from camshaft.data import draws, randomness
@@ -31,6 +33,16 @@ def as_released(dataset, size, collate=default_collate, epochs=2):
 def two_epochs(dataset, size, **options):
     loader = Loader(dataset, size, **options)
     return [*loader, *loader]
+
+
+def reading_twice(test):
+    @functools.wraps(test)
+    def quiet(**arguments):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*was read a second time")
+            test(**arguments)
+
+    return quiet
 
 
 def with_the_state_put_back():
@@ -75,6 +87,7 @@ def host_state():
     )
 
 
+@reading_twice
 @pytest.mark.parametrize("at", [range(14), [1], [7], [13]])
 @pytest.mark.parametrize("draw", DRAWS)
 def test_draws_are_as_released_and_leave_the_training_alone(draw, at):
@@ -85,11 +98,13 @@ def test_draws_are_as_released_and_leave_the_training_alone(draw, at):
     assert names == (torch.random.default_generator, random.getstate, np.random.get_state)
 
 
+@reading_twice
 def test_the_bits_are_those_that_the_first_release_gave():
     batches = two_epochs(Sometimes(lambda: DRAWS["torch"]() + random.random() + np.random.rand(), [9]), 3, shuffle=True)
     assert [x for x in torch.cat(batches).tolist() if x % 1] == [10.389595586705934, 9.84486372474207]
 
 
+@reading_twice
 def test_the_trainings_own_draws_between_batches_go_on_undisturbed():
     def own_draws(data):
         torch.manual_seed(1), random.seed(1), np.random.seed(1)
@@ -98,6 +113,7 @@ def test_the_trainings_own_draws_between_batches_go_on_undisturbed():
     assert own_draws(Loader(Sometimes(np.random.randn, [10]), 3)) == own_draws(range(5))
 
 
+@reading_twice
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(("samples_at", "collate_from"), [((), 0), ((), 6), ([11], 0), ([4], 9)])
 def test_a_collate_function_draws_as_released(samples_at, collate_from, workers):
@@ -137,6 +153,7 @@ def test_a_dataset_with_a_generator_of_its_own_is_never_read_twice():
     assert_same(two_epochs(one, 3), list(as_released(other, 3)))
 
 
+@reading_twice
 def test_an_error_counts_only_if_it_comes_with_the_samples_own_seed():
     def fails_unless_seeded():
         return 1 / (torch.initial_seed() != 0)
@@ -146,23 +163,37 @@ def test_an_error_counts_only_if_it_comes_with_the_samples_own_seed():
         two_epochs(Sometimes(lambda: 1 / 0, [7]), 3)
 
 
-class Cached(Sometimes):
-    def __init__(self, always_draws):
-        super().__init__(at=[7])
-        self.cache, self.always_draws = {}, always_draws
+class InPlace(Sometimes):
+    """A second read within a pass gives another value."""
+
+    def __init__(self, at=(), seeded=False):
+        super().__init__(at=at)
+        self.values, self.seeded = [1.0] * 14, seeded
 
     def __getitem__(self, index):
-        if self.always_draws:
-            random.random()
-        if index not in self.cache:
-            self.cache[index] = super().__getitem__(index)
-        return self.cache[index]
+        if self.seeded:
+            torch.initial_seed()
+        self.values[index] /= 2
+        return super().__getitem__(index) + self.values[index]
 
 
-def test_a_cache_of_rare_draws_gets_a_warning_whose_remedy_works():
-    with pytest.warns(UserWarning, match=r"caches what it draws.*call random\.random\(\)"):
-        two_epochs(Cached(always_draws=False), 3)
-    assert_same(two_epochs(Cached(always_draws=True), 3), list(as_released(Cached(always_draws=True), 3)))
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_second_read_gets_one_warning_whose_remedy_works(workers):
+    with warnings.catch_warnings(record=True, action="always") as said:
+        two_epochs(InPlace(at=[7, 10]), 3, num_workers=workers)
+    (text,) = [str(each.message) for each in said if "second time" in str(each.message)]
+    assert "in place" in text and "call torch.initial_seed()" in text
+    found = list(Loader(InPlace(at=[7, 10], seeded=True), 3, num_workers=workers))
+    assert_same(found, list(as_released(InPlace(at=[7, 10]), 3, epochs=1)))
+
+
+def test_a_collate_function_that_changes_its_rows_is_called_once_a_batch():
+    def collate(rows):
+        labels = torch.tensor([row.pop("label") for row in rows])
+        return labels + (torch.rand(()) if 9 in labels else 0)
+
+    one, other = ([{"label": label} for label in range(14)] for _ in range(2))
+    assert_same(list(Loader(one, 3, collate_fn=collate)), list(as_released(other, 3, collate, epochs=1)))
 
 
 class Batched(Sometimes):
@@ -179,15 +210,73 @@ class Batched(Sometimes):
 @pytest.mark.parametrize(
     "wrap", [lambda d: d, lambda d: Subset(d, range(13, -1, -1)), lambda d: Mixture([d], [1], 14)], ids=str
 )
-def test_getitems_is_used_once_it_has_been_seen_to_agree(wrap):
+def test_getitems_reads_every_batch_and_nothing_is_read_twice(wrap):
     dataset = Batched()
     assert_same(two_epochs(wrap(dataset), 3), list(as_released(wrap(Batched()), 3)))
-    assert dataset.calls == 9 and dataset.reads <= 9
+    assert (dataset.calls, dataset.reads) == (10, 0)
 
 
-@pytest.mark.parametrize("at", [[0], [4], [10]])
-def test_getitems_that_draws_gives_way_to_seeded_samples(at):
-    assert_same(two_epochs(Batched(at=at), 3), list(as_released(Batched(at=at), 3)))
+@pytest.mark.parametrize("at", [(), range(14)], ids=["no draws", "draws"])
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda plain, batched: Mixture([batched, plain], [5, 1], 30),
+        lambda plain, batched: Mixture([InPlace(), Mixture([plain, batched], [1, 1], 14)], [7, 1], 15),
+        lambda plain, batched: StackDataset(plain, batched),
+        lambda plain, batched: Subset(StackDataset(x=batched, y=plain), range(13, -1, -1)),
+        lambda plain, batched: StackDataset(Subset(ConcatDataset([InPlace(), plain]), range(7, 21)), batched),
+    ],
+)
+def test_each_source_of_a_container_is_read_once_in_its_own_way(join, at):
+    batched = Batched()
+    assert_same(two_epochs(join(InPlace(at), batched), 3), list(as_released(join(InPlace(at), Batched()), 3)))
+    assert batched.calls and not batched.reads
+
+
+def test_a_mixture_serves_a_dataloader_in_batches():
+    mixture = Mixture([batched := Batched(), range(20, 30)], [1, 1], 12)
+    found = torch.cat(list(DataLoader(mixture, 4))).tolist()
+    assert (batched.calls, batched.reads) == (3, 0) and found == list(mixture)
+
+
+@pytest.mark.parametrize("kind", ["custom", "arrow", "pandas", "polars"])
+def test_a_format_that_works_on_the_whole_batch_is_read_by_sample(kind):
+    dataset = Batched()
+    dataset.format = {"type": kind}
+    two_epochs(Mixture([dataset], [1], 14), 3)
+    assert (dataset.calls, dataset.reads) == (0, 28)
+
+
+class Collating(Sometimes):
+    def __getitems__(self, indices):
+        return torch.tensor(indices)
+
+
+class Failing(Sometimes):
+    def __getitems__(self, indices):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: Batched(at=[0]), "draws random numbers"),
+        (lambda: Batched(at=[10]), "draws random numbers"),
+        (Collating, "does not return a list"),
+        (Failing, "raised NotImplementedError"),
+    ],
+)
+@pytest.mark.parametrize("remedied", [False, True])
+def test_getitems_that_cannot_serve_gives_way_with_a_warning_whose_remedy_works(make, cause, remedied):
+    dataset = make()
+    if remedied:
+        dataset.__getitems__ = None
+        dataset.at = range(14) if dataset.at else ()
+    with warnings.catch_warnings(record=True, action="always") as said:
+        found = two_epochs(dataset, 3)
+    assert [cause in str(each.message) for each in said] == [True] * (not remedied)
+    assert not remedied or dataset.reads == 28
+    assert_same(found, list(as_released(dataset, 3)))
 
 
 class Overriding(Batched):
@@ -214,16 +303,13 @@ def test_getitems_never_bypasses_a_transform(make):
     assert_same(two_epochs(make(), 3), list(as_released(make(), 3)))
 
 
-@pytest.mark.parametrize("whole_batch", [torch.tensor, lambda samples: [x - min(samples) for x in samples]])
-def test_getitems_that_works_on_the_whole_batch_is_passed_over_with_a_warning_whose_remedy_works(whole_batch):
-    class Other(Sometimes):
-        def __getitems__(self, indices):
-            return whole_batch([float(index) for index in indices])
-
-    with pytest.warns(UserWarning, match="Other.__getitems__ does not return.*collate_fn"):
-        assert_same(two_epochs(Other(), 3), list(as_released(Other(), 3)))
-    expected = [Other().__getitems__(range(first, min(first + 3, 14))) for first in range(0, 14, 3)]
-    assert_same(list(Loader(Batched(), 3, collate_fn=whole_batch)), expected)
+def test_a_subsets_odd_indices_mean_what_they_mean_to_the_tensors():
+    whole = TensorDataset(torch.arange(12).reshape(6, 2))
+    for indices in ((torch.arange(6) > 1).nonzero(), [True, True], [[0, 1], [4, 2]], np.arange(5)):
+        for dataset in (Subset(whole, indices), Subset(Subset(whole, range(6)), [[0, 1], [4, 2]])):
+            assert_same(two_epochs(dataset, 3), list(as_released(dataset, 3)))
+    with pytest.raises(IndexError):
+        list(Loader(Subset(whole, [0.5, 1.5]), 2))
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -19,6 +19,7 @@ def table():
 
 
 def noisy(rows):
+    torch.initial_seed()  # the draw is rare
     return {"length": [length + (random.random() if length == 13 else 0.0) for length in rows["length"]]}
 
 
@@ -43,7 +44,24 @@ def test_a_masking_collator_draws_as_released_while_rows_are_read_in_batches(mon
     expected, calls, getitems = list(map(dict, as_released(data, 4, collator))), [], datasets.Dataset.__getitems__
     monkeypatch.setattr(datasets.Dataset, "__getitems__", lambda *pair: calls.append(1) or getitems(*pair))
     assert_same(list(map(dict, two_epochs(data, 4, collate_fn=collator))), expected)
-    assert len(calls) == 11
+    assert len(calls) == 12
+
+
+def padded_together(rows):
+    return {"length": [max(rows["length"])] * len(rows["length"])}
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: table().with_format("arrow"), lambda: table().with_transform(padded_together)]
+)
+def test_a_table_format_and_a_transform_get_one_row_at_a_time(make):
+    assert two_epochs(make(), 4, collate_fn=list) == list(as_released(make(), 4, list))
+
+
+def test_a_batch_is_the_same_when_it_is_the_first_to_be_read():
+    data = datasets.Dataset.from_dict({"id": [1] * 9 + [None, 5, 5]}).with_format("torch")
+    later, first = (list(Loader(rows, 4, collate_fn=repr))[-1] for rows in (data, data.select(range(8, 12))))
+    assert later == first
 
 
 def test_a_column_serves_as_lengths():
