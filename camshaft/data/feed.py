@@ -7,6 +7,7 @@ from typing import Any
 
 from camshaft.common.notices import warn
 from camshaft.data import inspection
+from camshaft.data.comparing import check_alike
 from camshaft.data.loader import drawing_for
 from camshaft.data.reader import END, NO_SHARE, warn_inexact
 from camshaft.data.resuming import reader_for
@@ -42,6 +43,7 @@ class Feed:
         window_samples: Samples | None = None,
         windows_before: int = 0,
     ) -> None:
+        check_alike(data, window_samples, layout)
         self.reader = reader_for(
             data, ahead=read_ahead, tracked=position, samples=window_samples, windows_before=windows_before
         )

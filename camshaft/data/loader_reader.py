@@ -81,6 +81,7 @@ class LoaderReader(BatchReader):
 
     def set_epoch(self) -> None:
         """Its length is the same in every pass, so `open` tells it, after the user has had their say."""
+        self.cutter.check_fits(self._number)  # skipped updates can take a ramp beyond the plan
 
     def open(self) -> None:
         self.passes = self._dealer.chosen_epoch(otherwise=self.passes)

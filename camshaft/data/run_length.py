@@ -82,6 +82,10 @@ def plan_settings(state: Counters, feed: Feed) -> list[Any]:
     if (reader := _reader_by_samples(feed)) is None:
         return [feed.expected_length(), state.window.size, *limits, state.layout.data_size]
     cutter = reader.cutter
+    if cutter.drop_last and state.max_epochs is None and state.max_iters is None:  # otherwise the walk checks
+        first, left = state.step + state.skipped_steps, (state.max_steps or 0) - state.step
+        for number in range(first, first + min(left, _MOST_WINDOWS_WALKED if callable(cutter.samples) else 1)):
+            cutter.check_fits(number)
     counts_batches = feed.epoch_length is not None or state.max_iters is not None
     batches = [feed.epoch_length, cutter.round_size] if counts_batches else []
     return ["samples", cutter.total, cutter.wanted(0), _walk(state, cutter, feed.epoch_length), *limits, *batches]
@@ -143,8 +147,10 @@ def _walk(
             windows, sample = windows + count, sample + count * span.size
             iterations, done = iterations + count * span.rounds, done + count * span.rounds
             continue
-        if not sample:  # the data is empty, which the loop reports
-            return windows or None
+        if not sample:
+            if windows >= state.step + state.skipped_steps:
+                cutter.check_fits(windows)
+            return windows or None  # the data is empty, which the loop reports
         sample, (epochs, done) = 0, (epochs, done) if epoch_length else (epochs + 1, 0)
         if not is_ramp and done in pass_starts:
             now = windows, epochs, iterations

@@ -56,6 +56,15 @@ class Cutter:
             raise ValueError(f"samples({number}) must return at least 1, not {samples}.")
         return int(samples)
 
+    def check_fits(self, number: int) -> None:
+        """Refuse a window for which `drop_last` would drop the whole dataset."""
+        if self.drop_last and self.samples is not None and 0 < self.total < (wanted := self.wanted(number)):
+            asked = f"samples({number}) is {wanted}" if callable(self.samples) else f"samples is {wanted}"
+            raise ValueError(
+                f"{asked}, but the dataset has {self.total} samples, so drop_last=True would leave no update. "
+                f"Keep Accumulate's samples at or below {self.total}, or turn drop_last off."
+            )
+
     def span(self, start: int, number: int = 0, rounds: int | None = None) -> Span | None:
         """The span from `start` on, of at most `rounds` rounds, or None at the pass's end."""
         size = self.total - start

@@ -8,7 +8,7 @@ from typing import Any
 import ignite.distributed as idist
 import torch
 
-from camshaft.distributed.launch import join, launch
+from camshaft.distributed.launch import join, launch, timed_groups
 from camshaft.distributed.layout import Layout, set_current_layout
 
 
@@ -39,7 +39,10 @@ def take_place(device: torch.device, wanted: Mapping[str, Any], *, synced: bool)
             f"{place.world_size} ranks were launched, but nothing keeps their models the same. "
             "Attach GradientSync() or Shard(), or a handler of your own that claims Claim.SYNC_GRADIENTS."
         )
-    join(device, timedelta(seconds=layout.timeout))
+    timeout = timedelta(seconds=layout.timeout)
+    join(device, timeout)
+    for group in timed_groups():  # an earlier run or evaluation may have made them
+        group.set_timeout(timeout)
     # Both make groups on first use, which hangs unless all ranks do it together.
     layout.host_group()
     idist.get_world_size()

@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from ignite.engine import Engine as StockEngine
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, default_collate
 
 from camshaft import Engine, Events, Every, Handler, Loader, Mixture
 from camshaft.checks import check_resume, check_split
@@ -325,7 +325,7 @@ def test_ignites_set_data_is_refused():
         ({"samples": lambda step: 4 + step / 2}, r"samples\(0\) must return a whole number, not 4.0"),
         ({"samples": lambda step: 2 - step}, r"samples\(2\) must return at least 1"),
         ({"samples": lambda step: random.randrange(1, 2**40)}, "two different answers"),
-        ({"samples": 24}, "The data is empty.*drop_last"),
+        ({"samples": 24}, "samples is 24, but the dataset has 23"),
     ],
 )
 def test_bad_input_is_refused_before_the_first_step(options, message):
@@ -335,6 +335,42 @@ def test_bad_input_is_refused_before_the_first_step(options, message):
         steps = record(engine, Events.STEP_STARTED)
         engine.run(Loader(SAMPLES, 2, drop_last=options.get("samples") == 24), 2)
     assert not steps
+
+
+@pytest.mark.parametrize("limits", [{"max_epochs": 6}, {"max_steps": 5}, {"max_iters": 40}])
+def test_a_ramp_that_outgrows_the_dataset_is_refused_before_the_first_step(limits):
+    def growing(step):
+        return 10 * (step + 1)
+
+    def run(samples, drop_last, **limits):
+        engine, _ = weight_engine(Accumulate(samples=samples))
+        states.append(engine.state)
+        return engine.run(Loader(range(41), 4, drop_last=drop_last, collate_fn=pairs), **limits).step
+
+    states = []
+    with pytest.raises(ValueError, match=r"samples\(4\) is 50, but the dataset has 41"):
+        run(growing, True, **limits)
+    assert states[0].step == 0
+    assert run(lambda step: min(growing(step), 41), True, **limits) > 4 and run(growing, False, **limits) > 4
+    assert run(growing, True, max_steps=4) == run(growing, True, max_epochs=3) == 4
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: Mixture([inner, range(5)], [1, 1], 20),
+        lambda inner: Subset(ConcatDataset([range(5), inner]), range(20)),
+        lambda inner: StackDataset(x=inner),
+    ],
+)
+def test_a_resume_warns_of_other_weights_of_an_inner_mixture(wrap, tmp_path):
+    def run(weights, steps):
+        data = Loader(wrap(Mixture([range(9), range(9)], weights, 20)), 4, collate_fn=lambda _: pairs([1]))
+        weight_engine(Checkpoint(tmp_path))[0].run(data, max_steps=steps)
+
+    run([9, 1], 1)
+    with pytest.warns(UserWarning, match=r"mixture\.weights was 9, 1, and is now 1, 9"):
+        run([1, 9], 2)
 
 
 def test_the_checks_of_the_promises_take_it():

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, default_collate
 
-from camshaft import Engine, Events, Every, Loader, Mixture, TrainStep
+from camshaft import Engine, Events, Every, Loader, Mixture, TrainStep, evaluate
 from camshaft.distributed.layout import Layout
 from camshaft.ensemble import CRPSLoss
 from camshaft.handlers import Accumulate, ClipGradients, EnsembleGather, GradientSync, Seed, Shard, Validate
@@ -102,6 +102,49 @@ def a_sorted_validation_scores_each_sample_once():
     loss = engine.run(Loader(SAMPLES, 4)).metrics["valid/loss"]
     inputs, targets = default_collate(SAMPLES)
     assert loss == pytest.approx(token_loss(plain_tokens([(inputs, targets)])(inputs), targets).item(), abs=1e-11)
+
+
+@case(2)
+def loaders_that_differ_are_refused():
+    def loader(dataset=range(12), batch_size=2, **options):
+        return Loader(dataset, batch_size, collate_fn=pairs, **options)
+
+    def train(data, samples=4):
+        return weight_engine(GradientSync(), Accumulate(samples=samples))[0].run(data).step
+
+    own, uneven = rank(), [1 + rank(), *[1] * 11]
+    for data, difference in (
+        (loader(batch_size=2 + own), "batch_size is 2 on rank 0 and 3 on rank 1"),
+        (loader(shuffle=True, seed=own), "seed is 0"),
+        (loader(weights=[1] * 12, seed=own), "seed is 0"),
+        (loader(shuffle=bool(own)), "shuffle is False"),
+        (loader(drop_last=bool(own)), "drop_last is False"),
+        (loader(range(12 + own)), r"len\(dataset\) is 12"),
+        (loader(lengths=uneven), "lengths is 12 numbers"),
+        (loader(weights=uneven), "weights is 12 numbers"),
+        (loader(Subset(Mixture([range(12)], [1], 12, seed=own), range(12))), "dataset.dataset.seed is 0"),
+        ([pairs([1])] if own else loader(), "a Loader on rank 0 and no Loader on rank 1"),
+    ):
+        with pytest.raises(ValueError, match=difference):
+            train(data)
+    for samples in (4 + own, lambda step: 4 + own * (step > 100)):
+        with pytest.raises(ValueError, match="samples is"):
+            train(loader(), samples)
+    model = token_engine()[1]
+    with pytest.raises(ValueError, match="batch_size is 2"):
+        evaluate(model, Loader(SAMPLES, 2 + own), token_loss)
+    with pytest.raises(ValueError, match="batch_size is 2"):
+        token_engine(GradientSync(), Validate(Loader(SAMPLES, 2 + own)))[0].run(Loader(SAMPLES, 12))
+    assert train(loader(range(own, 12 + own), seed=own)) == 3
+
+
+@case(2)
+def each_run_gives_its_timeout_to_the_groups_of_earlier_ones():
+    for seconds in (900, 1800):
+        state = weight_engine(GradientSync(timeout=seconds))[0].run(Loader(range(2), 1, collate_fn=pairs))
+        for group in (dist.group.WORLD, *state.layout.mesh.get_all_groups()):
+            timeout = group._get_backend(torch.device("cpu")).options._timeout  # noqa: SLF001
+            assert timeout.total_seconds() == seconds
 
 
 @case(2, 4)

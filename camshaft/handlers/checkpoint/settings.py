@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from camshaft import Loader, Mixture
 from camshaft.kit import Claim, Run, fingerprint, plain_settings, warn
@@ -92,10 +93,22 @@ def _of_data(data: Any) -> dict[str, Any]:
                 settings[f"data.{option}"] = value
     if isinstance(data, Loader) and data.weights is not None:
         settings["data.weights"] = _values(torch.tensor(data.weights))
-    if isinstance(items, Mixture):
-        settings["data.mixture.weights"] = _values(torch.tensor(items.weights))
-        settings["data.mixture.lengths"] = [len(source) for source in items.datasets]
-        settings["data.mixture.seed"] = items.seed
+    return settings | _of_mixtures(items, "data")
+
+
+def _of_mixtures(dataset: Any, prefix: str) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    if isinstance(dataset, Subset):
+        return _of_mixtures(dataset.dataset, prefix)
+    if isinstance(dataset, Mixture):
+        prefix += ".mixture"
+        settings[f"{prefix}.weights"] = _values(torch.tensor(dataset.weights))
+        settings[f"{prefix}.lengths"] = [len(source) for source in dataset.datasets]
+        settings[f"{prefix}.seed"] = dataset.seed
+    if isinstance(dataset, Mixture | ConcatDataset | StackDataset):
+        parts = dataset.datasets
+        for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+            settings |= _of_mixtures(part, f"{prefix}.{key}")
     return settings
 
 
