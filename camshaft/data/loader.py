@@ -200,7 +200,7 @@ class Dealer:
         self._passes.requests.make = lambda: samples.requests(cutter, spans(), rank)
         workers = self._passes.workers
         if workers.num_workers or workers.pin_memory:
-            return iter(workers)
+            return map(self._passes.fetcher.received, workers)
         return map(self._passes.fetcher.__getitem__, self._passes.requests)  # a DataLoader would only add its overhead
 
     def indices(self) -> Iterator[list[int]]:

@@ -78,6 +78,7 @@ def join(device: torch.device, timeout: timedelta) -> None:
         world_size=place.world_size,
         timeout=timeout,
     )
+    timed_groups().append(dist.group.WORLD)
     atexit.register(_leave)
 
 
@@ -96,6 +97,11 @@ def _leave() -> None:
 
 
 _made: dict[tuple[Any, ...], Any] = {}
+
+
+def timed_groups() -> list[Any]:
+    """Those that camshaft has made, and that serve runs of any timeout."""
+    return made_once(("timed groups",), list)
 
 
 def made_once(key: tuple[Any, ...], make: Callable[[], T]) -> T:

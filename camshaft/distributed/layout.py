@@ -7,7 +7,7 @@ from typing import cast
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from camshaft.distributed.launch import launch, made_once
+from camshaft.distributed.launch import launch, made_once, timed_groups
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -74,6 +74,7 @@ class Layout:
             mesh = init_device_mesh(self.device_type, shape, mesh_dim_names=names)
             for group in mesh.get_all_groups():
                 group.set_timeout(timedelta(seconds=self.timeout))
+                timed_groups().append(group)
             return mesh
 
         return made_once((self.device_type, shape, names), make)
