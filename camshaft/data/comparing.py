@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
+from camshaft.common.notices import warn
 from camshaft.data.loader import Loader
 from camshaft.data.mixture import Mixture
 from camshaft.data.windows import Samples
@@ -18,7 +19,10 @@ _KIND = "the data"
 
 
 def check_alike(data: Any, samples: Samples | None, layout: Layout) -> None:
-    """Raise on every rank if their `Loader`s differ in what decides the order or the shares. Collective."""
+    """Raise on every rank if their `Loader`s differ in what decides the order or the shares. Collective.
+
+    Plain `Loader`s only draw a warning, since they cannot hang the ranks and released programs must keep running.
+    """
     if layout.world_size == 1:
         return
     first, *others = gather_json(layout, _described(data, samples))
@@ -30,10 +34,19 @@ def check_alike(data: Any, samples: Samples | None, layout: Layout) -> None:
                 for name in names
                 if first.get(name) != other.get(name)
             )
-            raise ValueError(
-                f"The ranks' Loaders differ, so samples would be lost or repeated: {differences}. "
+            message = (
+                f"The ranks' Loaders differ, so samples are lost or repeated: {differences}. "
                 "Make the same Loader, over the whole dataset, on every rank. It gives each rank its share by itself."
             )
+            if not all(map(_is_plain, (first, *others))):
+                raise ValueError(message)
+            warn(message)
+            return
+
+
+def _is_plain(description: dict[str, Any]) -> bool:
+    special = [description.get(name) for name in ("samples", "lengths", "weights")]
+    return not any(special) and not any(name.endswith(".weights") for name in description)
 
 
 def _described(data: Any, samples: Samples | None) -> dict[str, Any]:

@@ -131,9 +131,9 @@ def loaders_that_differ_are_refused():
         with pytest.raises(ValueError, match="samples is"):
             train(loader(), samples)
     model = token_engine()[1]
-    with pytest.raises(ValueError, match="batch_size is 2"):
+    with pytest.warns(UserWarning, match="batch_size is 2"):
         evaluate(model, Loader(SAMPLES, 2 + own), token_loss)
-    with pytest.raises(ValueError, match="batch_size is 2"):
+    with pytest.warns(UserWarning, match="batch_size is 2"):
         token_engine(GradientSync(), Validate(Loader(SAMPLES, 2 + own)))[0].run(Loader(SAMPLES, 12))
     assert train(loader(range(own, 12 + own), seed=own)) == 3
 
