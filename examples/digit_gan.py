@@ -61,7 +61,7 @@ def build_steps(generator: nn.Module, critic: nn.Module) -> dict[str, TrainStep]
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=10_000, help="the updates of both models together")
+    parser.add_argument("--steps", type=int, default=6000, help="the updates of both models together")
     parser.add_argument("--out", type=Path, default=Path("runs/gan"))
     args = parser.parse_args(argv)
 
