@@ -207,9 +207,7 @@ class Batched(Sometimes):
         return [index + (self.draw() if index in self.at else 0.0) for index in indices]
 
 
-@pytest.mark.parametrize(
-    "wrap", [lambda d: d, lambda d: Subset(d, range(13, -1, -1)), lambda d: Mixture([d], [1], 14)], ids=str
-)
+@pytest.mark.parametrize("wrap", [lambda d: d, lambda d: Subset(d, range(13, -1, -1)), lambda d: Mixture([d], [1], 14)])
 def test_getitems_reads_every_batch_and_nothing_is_read_twice(wrap):
     dataset = Batched()
     assert_same(two_epochs(wrap(dataset), 3), list(as_released(wrap(Batched()), 3)))
