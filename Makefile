@@ -6,8 +6,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The tests start many processes, and each would compile all that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
-# Other libraries' objects, the examples from start to end, and a real MLflow server with a browser.
-SLOW := tests/ecosystem tests/examples tests/sinks/test_server.py
+# Other libraries' objects, the examples from start to end, an MLflow server with a browser, and more than two ranks.
+SLOW := tests/ecosystem tests/examples tests/sinks/test_server.py tests/distributed/test_more_ranks.py
 
 .PHONY: demo test test-ecosystem lint bench
 

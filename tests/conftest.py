@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -29,6 +30,10 @@ settings.load_profile("quick")
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all that has been imported
 
 
 def pytest_runtest_setup(item):

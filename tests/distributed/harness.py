@@ -1,6 +1,7 @@
 """Runs many cases in one launch of real ranks, since starting ranks is what takes the time."""
 
 import faulthandler
+import gc
 import importlib
 import os
 import socket
@@ -42,10 +43,10 @@ def all_cases(modules=MODULES):
     return found
 
 
-def as_test(modules, seconds=280):
+def as_test(modules, seconds=280, sizes=(1, 2, 3, 4)):
     """Returns a test with one row for each case of these modules. All cases of one world size share a launch."""
     launches = {}
-    rows = [(size, name) for size, cases in sorted(all_cases(modules).items()) for name in cases]
+    rows = [(size, name) for size, cases in sorted(all_cases(modules).items()) if size in sizes for name in cases]
 
     @pytest.mark.timeout(seconds + 20)
     @pytest.mark.parametrize(("size", "name"), rows)
@@ -108,8 +109,9 @@ def run_cases(pattern="", *modules):
     import torch
     import torch.distributed as dist
 
-    top = Path.cwd()
-    for name, function in all_cases(modules or MODULES)[world()].items():
+    top, cases = Path.cwd(), all_cases(modules or MODULES)[world()]
+    gc.freeze()  # or each full collection would walk through all that has been imported
+    for name, function in cases.items():
         if pattern not in name:
             continue
         (top / name).mkdir(exist_ok=True)

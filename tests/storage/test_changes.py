@@ -278,7 +278,7 @@ def test_nothing_is_loaded_into_a_meta_model():
     engine, model = token_engine(Checkpoint("run"))
     engine.run(BATCHES)
     empty = token_model().to("meta")
-    with pytest.raises(CheckpointError, match=r"0\.weight is on the meta device.*to_empty"):
+    with pytest.raises(CheckpointError, match=r"0\.weight is on the meta device.*Materialize"):
         load_model(empty, "run")
     load_model(empty.to_empty(device="cpu"), "run")
     assert_same(empty, model)
