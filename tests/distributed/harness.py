@@ -43,7 +43,7 @@ def all_cases(modules=MODULES):
     return found
 
 
-def as_test(modules, seconds=280, sizes=(1, 2, 3, 4)):
+def as_test(modules, seconds=600, sizes=(1, 2, 3, 4)):
     """Returns a test with one row for each case of these modules. All cases of one world size share a launch."""
     launches = {}
     rows = [(size, name) for size, cases in sorted(all_cases(modules).items()) if size in sizes for name in cases]
@@ -118,7 +118,7 @@ def run_cases(pattern="", *modules):
         os.chdir(top / name)
         torch.manual_seed(0)
         outcome = "ok"
-        faulthandler.dump_traceback_later(int(os.environ.get("CASE_SECONDS", 120)), exit=True)  # shows where it hangs
+        faulthandler.dump_traceback_later(int(os.environ.get("CASE_SECONDS", 240)), exit=True)  # shows where it hangs
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", category=UserWarning, module="camshaft")

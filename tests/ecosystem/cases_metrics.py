@@ -6,6 +6,7 @@ import pkgutil
 import warnings
 from collections import defaultdict, namedtuple
 from contextlib import suppress
+from copy import deepcopy
 from functools import cache, partial
 from operator import add
 from unittest import mock
@@ -111,6 +112,7 @@ def prediction(output):
     return output["y_pred"]
 
 
+@cache
 def arguments():
     """Values for required arguments by their name, and further ones by class."""
     mse = tm.MeanSquaredError
@@ -161,7 +163,7 @@ def build(kind, option):
     by_name, by_class = arguments()
     parameters = inspect.signature(kind).parameters.values()
     required = [each.name for each in parameters if each.default is each.empty and each.name in by_name]
-    options = {name: by_name[name] for name in required} | by_class.get(kind, {})
+    options = deepcopy({name: by_name[name] for name in required} | by_class.get(kind, {}))
     if kind.__name__.startswith(("Multiclass", "Multilabel")):
         options["num_labels" if "label" in kind.__name__ else "num_classes"] = 3
     if ".retrieval." in kind.__module__ and "top_k" in inspect.signature(kind).parameters:

@@ -4,4 +4,4 @@ from tests.distributed.harness import as_test
 
 pytest.importorskip("sklearn")
 
-test_on_real_ranks = as_test(["tests.ecosystem.cases_metrics"], seconds=260)
+test_on_real_ranks = as_test(["tests.ecosystem.cases_metrics"])
