@@ -136,7 +136,8 @@ class Controller:
             if state.optimizers or not self.engine.should_terminate:
                 return True
             state.window.is_open = state.last_in_epoch = False  # an engine that trains nothing has no update to finish
-        self._take_requests()
+        if self.agreement.agreed or self.engine.should_terminate:
+            self._take_requests()
         return state.stop_reason is None and not state.finished
 
     @property
@@ -216,7 +217,7 @@ class Controller:
             self.keeper.take_values()
         if self.state.validation:  # agree now, so that a stop which the scores led to comes before the next update
             self.agree()
-        if not self.keeper.window.is_open:
+        if not self.keeper.window.is_open and (self.agreement.agreed or engine.should_terminate):
             self._take_requests()
 
     def _settle(self, engine: IgniteEngine) -> None:

@@ -40,8 +40,7 @@ class Turns:
         return self._updates
 
     def count_update(self, name: str) -> None:
-        if name:
-            self._updates[name] = self.updates().get(name, 0) + 1
+        self._updates[name] = self.updates().get(name, 0) + 1
 
     def counters(self) -> dict[str, Any]:
         names = [name for name, _ in self.cycle]

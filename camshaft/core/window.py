@@ -128,8 +128,9 @@ class WindowKeeper:
         if not window.is_open:
             window.is_open, window.batches, window.applied, window.skipped = True, 0, False, None
             window.means, self.inbox.skip, self._held, self._offered = Means(), None, [], False
-            window.turn, step = self._turns.current()
-            window.optimizers, window.prefix = step.optimizers, f"train/{window.turn}/" if window.turn else "train/"
+            turn, step = self._turns.current()
+            if turn:
+                window.turn, window.prefix, window.optimizers = turn, f"train/{turn}/", step.optimizers
             self.objectives = Means() if step.holds_batches else None
             self.own_count, self.own_samples, self._weighted, self._completed = 0, 0.0, False, False
         window.batches, self.batch_count = window.batches + 1, 0
@@ -257,7 +258,8 @@ class WindowKeeper:
                 warn(f"{self._skips_in_a_row} updates in a row were skipped, the last because {window.skipped}.")
             self._controller.fire(Events.STEP_SKIPPED)
             return
-        self._turns.count_update(window.turn)
+        if window.turn:
+            self._turns.count_update(window.turn)
         state.step, state.epoch_of_step, self._skips_in_a_row = state.step + 1, state.epoch, 0
         self.take_values()
         if state.optimizers:

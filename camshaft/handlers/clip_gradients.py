@@ -42,6 +42,9 @@ class ClipGradients(Handler):
             return
         norm = state.metrics[window.prefix + "grad_norm"] = window.gradient_norm()
         if self.max_norm is not None:
+            # On a CPU the norm costs nothing to read. The first update is always scaled, since that may be refused.
+            if norm.is_cpu and state.step and norm.item() < 0.99 * self.max_norm - 1e-6:
+                return
             # Clamped, since an `if` on the norm would make the host wait for the device.
             window.scale_gradients(norm.add(1e-6).reciprocal_().mul_(self.max_norm).clamp_(max=1.0))
         elif self.max_value is not None:

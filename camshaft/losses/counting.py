@@ -12,7 +12,7 @@ from camshaft.data.batches import batch_size, listed_samples
 from camshaft.losses.loss import IGNORED, RETURN_A_COUNT, on_host
 from camshaft.losses.means import Number
 from camshaft.losses.recording import Recorder
-from camshaft.losses.reductions import Part, Samples, count_classes, parts_of
+from camshaft.losses.reductions import Part, Samples, count_classes, count_of_one_mean, parts_of
 
 _BATCHES_LOOKED_AT = 16
 _COUNTS_LINE = (
@@ -51,6 +51,10 @@ class Counter:
         """Return the count of each of a loss's means. With `as_one`, they get one weight, so must be in proportion."""
         if hasattr(type(loss_fn), "count_targets"):
             return [guess_count(loss_fn, target, batch)] * len(values)
+        has_looked = not self.matters or (self._batches >= _BATCHES_LOOKED_AT and not self._first_shares)
+        if has_looked and self._training and len(values) == 1 and (own := count_of_one_mean(values[0])) is not None:
+            self._batches += self.matters
+            return [own]
         groups = [parts_of(value, lambda: _samples_of(batch)) for value in values]
         counts = list(map(_main_count, groups, values))
         known = next((count for count in counts if count is not None), None)

@@ -63,7 +63,8 @@ def as_loss(result: Any) -> Loss | dict[str, Tensor]:
 
 def read_loss(result: Any, counter: Counter, stated: Stated | None, *about: Any, training: bool) -> tuple[Loss, Means]:
     """Return the loss with its count, and what to report. `about` is the loss function, the target and the batch."""
-    loss, means = as_loss(result), Means()
+    is_scalar = type(result) is Tensor and not result.ndim
+    loss, means = Loss(result) if is_scalar else as_loss(result), Means()
     if isinstance(loss, dict):
         return _read_terms(loss, means, counter, stated, about, training), means
     if stated is not None:

@@ -22,6 +22,8 @@ _LINEAR = _SAME_VALUES | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Where", "N
 _OF_ONE_TENSOR = _SAME_VALUES | {"Pow", "Abs", "Exp", "Log", "Neg", "Sqrt", "Sigmoid", "Softplus", "Select", "T"}
 _OF_ONE_TENSOR |= {"Sum", "Mean", "Norm", "LinalgVectorNorm"}
 
+_PLAIN_MEANS = {"NllLoss", "MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy"}
+
 #: For each tensor of class weights: its version, and its values on the host.
 _class_weights: Any = WeakIdKeyDictionary()
 _operations: dict[type, str] = {}
@@ -59,6 +61,15 @@ def operation(node: Any) -> str:
 
 def _inputs(node: Any) -> list[Any]:
     return [parent for parent, _ in node.next_functions if parent is not None]
+
+
+def count_of_one_mean(value: Tensor) -> Number | None:
+    """A short way for the commonest losses, which are one of torch's own means. None means that a walk is needed."""
+    node: Any = value.grad_fn
+    name = _operations.get(type(node))
+    if name not in _PLAIN_MEANS or node._saved_reduction != _MEAN:
+        return None
+    return _classes_count(node) if name == "NllLoss" else node._saved_self.numel()
 
 
 def parts_of(value: Tensor, samples: Callable[[], Samples]) -> list[Part]:

@@ -57,5 +57,6 @@ class TrainStep(Step):
     def apply_update(self, passes: Passes) -> None:
         if self._has_closure:
             update_with_closure(self.optimizers[0], passes, self.train_batch)
-        else:
-            super().apply_update(passes)
+            return
+        for optimizer in self.optimizers:
+            optimizer.step()
