@@ -26,7 +26,7 @@ from camshaft.core.skips import Skips
 from camshaft.core.turns import Turns
 from camshaft.core.window import WindowKeeper
 from camshaft.distributed.agreement import Agreement
-from camshaft.distributed.collectives import explain_lost_peer
+from camshaft.distributed.failures import explain_lost_peer
 from camshaft.distributed.joining import foretell_layout, take_place
 from camshaft.distributed.layout import Layout
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from camshaft.distributed.failures import blaming_the_first_failure
 from camshaft.distributed.layout import DEFAULT_TIMEOUT, Layout
 
 T = TypeVar("T")
@@ -19,22 +20,6 @@ T = TypeVar("T")
 _FIRST_ROUND_BYTES = 2048
 _BUCKET_BYTES = 32 * 2**20
 _BUSY = "busy"
-
-_PEER_FAILED = "Another rank has failed or stopped answering. Its own error, if it printed one, is the cause."
-
-
-@contextmanager
-def _blaming_the_first_failure() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise RuntimeError(_PEER_FAILED) from error
-
-
-def explain_lost_peer(error: BaseException) -> None:
-    """For gloo's errors from within DDP or FSDP, which speak only of sockets."""
-    if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
-        error.add_note(_PEER_FAILED)
 
 
 def start_adding_up(layout: Layout, numbers: Sequence[float]) -> Callable[[], list[float]]:
@@ -45,7 +30,7 @@ def start_adding_up(layout: Layout, numbers: Sequence[float]) -> Callable[[], li
     work = dist.all_gather(list(rows.unbind()), vector, group=layout.host_group(), async_op=True)
 
     def sums() -> list[float]:
-        with _blaming_the_first_failure():
+        with blaming_the_first_failure():
             work.wait()
         return list(rows.numpy().sum(0).tolist())
 
@@ -65,7 +50,7 @@ def gather_json(layout: Layout, value: Any, purpose: str = "control") -> list[An
         frame = (len(text).to_bytes(8, "little") + text)[:capacity].ljust(capacity)
         mine = torch.frombuffer(bytearray(frame), dtype=torch.uint8)
         rows = [torch.empty_like(mine) for _ in range(layout.world_size)]
-        with _blaming_the_first_failure():
+        with blaming_the_first_failure():
             dist.all_gather(rows, mine, group=layout.host_group(purpose))
         frames = [row.numpy().tobytes() for row in rows]
         needed = max(8 + int.from_bytes(frame[:8], "little") for frame in frames)

@@ -1,0 +1,20 @@
+"""Explaining a collective that has failed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_PEER_FAILED = "Another rank has failed or stopped answering. Its own error, if it printed one, is the cause."
+
+
+@contextmanager
+def blaming_the_first_failure() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(_PEER_FAILED) from error
+
+
+def explain_lost_peer(error: BaseException) -> None:
+    """For gloo's errors from within DDP or FSDP, which speak only of sockets."""
+    if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
+        error.add_note(_PEER_FAILED)
