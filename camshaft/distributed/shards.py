@@ -33,6 +33,11 @@ def parts(tensor: Tensor) -> int:
     return math.prod(tensor.device_mesh.size(axis) for axis, _ in _cuts(tensor))
 
 
+def cutting_groups(tensor: Tensor) -> tuple[Any, ...]:
+    """The process groups over which a sum of the ranks' parts covers the whole tensor once."""
+    return tuple(tensor.device_mesh.get_group(axis) for axis, _ in _cuts(tensor)) if isinstance(tensor, DTensor) else ()
+
+
 def local_box(tensor: DTensor) -> Box:
     box = [(0, size) for size in tensor.shape]
     for axis, place in _cuts(tensor):

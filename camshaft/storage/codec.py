@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from camshaft.storage import subclasses
+from camshaft.storage import left_out, subclasses
 from camshaft.storage.errors import CheckpointError, Damaged
 
 MAX_DEPTH = 32
@@ -123,6 +123,8 @@ def _decode(node: Any, get: Callable[[Any], Any], depth: int) -> Any:
         return _SEQUENCES[tag]([inner(item) for item in body])
     if tag in _MAPPINGS:
         items = {inner(key): inner(item) for key, item in body}
+        if left_out.MARK in items:
+            return left_out.LeftOut.from_dict(items)
         return subclasses.Flattened(items) if subclasses.MARK in items else _MAPPINGS[tag](items)
     decoders: dict[str, Callable[[], Any]] = {
         "tensor": lambda: get(body),

@@ -39,11 +39,11 @@ def size_in_bytes(size: int | str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-def write_file(target: Path, entries: Mapping[str, Entry]) -> None:
-    _write_all({target: entries}, None)
+def write_file(target: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> None:
+    _write_all({target: entries}, metadata, None)
 
 
-def write_shards(folder: Path, entries: Mapping[str, Entry], most_bytes: int) -> None:
+def write_shards(folder: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str], most_bytes: int) -> None:
     """As `save_pretrained` lays them out. A tensor is never split, so a larger one gets a file of its own."""
     if (folder / SINGLE).exists():
         raise CheckpointError(
@@ -59,19 +59,19 @@ def write_shards(folder: Path, entries: Mapping[str, Entry], most_bytes: int) ->
         filled += entry.nbytes
     files = {folder / f"model-{n:05d}-of-{len(shards):05d}.safetensors": each for n, each in enumerate(shards, 1)}
     earlier = {folder / name for name in read_index(folder / INDEX).values()} if (folder / INDEX).exists() else set()
-    _write_all(files, folder / INDEX)
+    _write_all(files, metadata, folder / INDEX)
     for path in earlier - files.keys():
         path.unlink(missing_ok=True)
 
 
-def _write_all(files: Mapping[Path, Mapping[str, Entry]], index: Path | None) -> None:
+def _write_all(files: Mapping[Path, Mapping[str, Entry]], metadata: Mapping[str, str], index: Path | None) -> None:
     """Nothing is replaced before all is written, and no index ever names a mixture of old and new files."""
     drafts = {path: path.with_name(f".partial.{path.name}") for path in (*files, *filter(None, [index]))}
     path = next(iter(files))
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         for path, entries in files.items():
-            _stream(drafts[path], entries)
+            _stream(drafts[path], entries, metadata)
         if index is not None:
             total = sum(entry.nbytes for entries in files.values() for entry in entries.values())
             places = {key: path.name for path, entries in files.items() for key in entries}
@@ -88,10 +88,10 @@ def _write_all(files: Mapping[Path, Mapping[str, Entry]], index: Path | None) ->
             draft.unlink(missing_ok=True)
 
 
-def _stream(path: Path, entries: Mapping[str, Entry]) -> None:
+def _stream(path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> None:
     """safetensors' own writer needs all tensors at once. The format is a length, a JSON header and the bytes."""
     ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)  # so that each is aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     start = 0
     for key, entry in ordered:
         span = [start, start := start + entry.nbytes]

@@ -11,6 +11,7 @@ from camshaft.common.models import plain_key as plain_key
 from camshaft.common.models import unwrapped
 from camshaft.common.modes import holds_merged_weights as holds_merged_weights
 from camshaft.storage.errors import CheckpointError
+from camshaft.storage.left_out import LeftOut
 from camshaft.storage.reading import Stored, materialize
 from camshaft.storage.snapshot import identity
 from camshaft.storage.subclasses import Flattened
@@ -41,6 +42,7 @@ def weights_of(module: nn.Module) -> dict[str, Any]:
 
 
 def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, source: str) -> LoadReport:
+    """A weight that was left out stays as it is. It is for the caller to check those."""
     module = unwrapped(module)
     own = module.state_dict(keep_vars=True)
     keys = {plain_key(key): key for key in own}
@@ -64,7 +66,7 @@ def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, 
     values: Any = OrderedDict()
     values._metadata = getattr(own, "_metadata", None)  # or BatchNorm takes the state for an old version's
     for plain, value in stored.items():
-        if plain not in keys or plain in mismatched:
+        if plain not in keys or plain in mismatched or isinstance(value, LeftOut):
             continue
         key = keys[plain]
         if plain in wrapped:

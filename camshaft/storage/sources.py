@@ -13,6 +13,7 @@ from camshaft.distributed.layout import Layout
 from camshaft.storage.choosing import readable_manifests
 from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.folder import RunFolder
+from camshaft.storage.left_out import from_metadata, left_out_of
 from camshaft.storage.manifest import NAME, read_manifest, verify
 from camshaft.storage.reading import CheckpointReader, Stored, open_file
 from camshaft.storage.retention import ranking
@@ -83,7 +84,7 @@ def _of_file(path: Path, streaming: bool) -> dict[str, Any]:
     stored = {key: Stored(key) for key in file.keys()}  # noqa: SIM118
     for each in stored.values():
         each.add_piece(file, {})
-    return stored
+    return from_metadata(file.metadata()) | stored
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -107,7 +108,7 @@ def _of_index(path: Path, streaming: bool) -> dict[str, Any]:
             files[name] = _of_file(path.parent / name, streaming)
         if key not in files[name]:
             raise CheckpointError(f"{path} says that {key} is in {name}, which lacks it.")
-    return {key: files[name][key] for key, name in names.items()}
+    return left_out_of(next(iter(files.values()), {})) | {key: files[name][key] for key, name in names.items()}
 
 
 def _verified(path: Path, which: str | int, layout: Layout) -> Path:

@@ -9,14 +9,15 @@ from torch import nn
 
 from camshaft.common.models import unwrapped
 from camshaft.common.modes import holds_merged_weights
-from camshaft.common.notices import warn
+from camshaft.common.notices import notify, warn
 from camshaft.common.options import check_flags, suggest
 from camshaft.common.paths import local_path
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.exporting import Entry, size_in_bytes, write_file, write_shards
 from camshaft.storage.keys import under_own_keys
+from camshaft.storage.left_out import as_metadata, differing, left_out_of
 from camshaft.storage.manifest import FILE_NAME, NAME
-from camshaft.storage.modules import LoadReport, load_weights
+from camshaft.storage.modules import LoadReport, load_weights, weights_of
 from camshaft.storage.reading import Stored
 from camshaft.storage.sources import open_weights
 
@@ -47,7 +48,16 @@ def load_model(
             "This model changes its weights in eval(), and is in eval mode, so that change is missing from the weights "
             "that are loaded. Call model.train() before load_model, and model.eval() after it."
         )
-    report = load_weights(model, under_own_keys(model, stored), strict=strict, source=str(path))
+    stored = under_own_keys(model, stored)
+    if other := differing(weights_of(model), left_out_of(stored)):
+        if strict:
+            raise CheckpointError(
+                f"{path} leaves out the frozen weights, and the model's {other[0]} is not the one that was trained on. "
+                "Load the same base weights first, and cast or quantize the model only afterwards. "
+                "To put the trained weights on another base, pass strict=False."
+            )
+        stored = {key: value for key, value in stored.items() if key not in other}
+    report = load_weights(model, stored, strict=strict, source=str(path))
     if any(report):
         warn(f"Only part of the model was loaded from {path} ({report}).")
     return report
@@ -100,7 +110,11 @@ def export(
         stored, raw = ({key.partition(".")[2]: value for key, value in each.items()} for each in parts)
     entries: dict[str, Entry] = {}
     seen: set[Stored] = set()
+    if left_out := left_out_of(stored):
+        notify("The checkpoint leaves out the frozen weights, so the export has only the others.")
     for key, value in stored.items():
+        if key in left_out:
+            continue
         if not isinstance(value, Stored):
             warn(f"{key} is no dense tensor, so the exported file cannot hold it.")
         elif value not in seen:  # a tied weight goes under its first name
@@ -108,6 +122,6 @@ def export(
             # The average is kept in at least float32.
             entries[key] = Entry(value, (raw[key] if isinstance(raw[key], Stored) else value).dtype)
     if most_bytes is None:
-        write_file(target, entries)
+        write_file(target, entries, as_metadata(left_out))
     else:
-        write_shards(target, entries, most_bytes)
+        write_shards(target, entries, as_metadata(left_out), most_bytes)

@@ -1,10 +1,16 @@
 import contextlib
+import io
+import runpy
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from camshaft.cli import main
 from camshaft.sinks.delivery import process
 from tests.sinks.server import Server
 
@@ -99,3 +105,28 @@ def full_disk(monkeypatch):
             yield
 
     return filling
+
+
+@pytest.fixture
+def quick(inline_sender, monkeypatch, uri):
+    """The export and the trial run within the test, which saves importing torch for each."""
+    import mlflow
+
+    def run(command, **options):
+        with monkeypatch.context() as patch, contextlib.redirect_stdout(io.StringIO()):
+            if "export" in command:
+                return SimpleNamespace(returncode=main([*map(str, command[4:])]), stderr=b"")
+            patch.setattr(sys, "argv", command[2:])
+            patch.setattr(sys, "path", [*sys.path])
+            try:
+                runpy.run_path(command[2], run_name="__main__")
+            except AssertionError as error:
+                return SimpleNamespace(returncode=1, stderr=str(error).encode())
+            return SimpleNamespace(returncode=0)
+
+    for module in ("delivery.outbox", "model.recipe"):
+        monkeypatch.setattr(f"camshaft.sinks.{module}.subprocess", SimpleNamespace(**{**vars(subprocess), "run": run}))
+    monkeypatch.setattr(sys, "path", [*sys.path])  # loading a model adds its code
+    monkeypatch.setattr("mlflow.pyfunc.warn_dependency_requirement_mismatches", lambda requirements: None)  # it is slow
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    return mlflow

@@ -66,3 +66,10 @@ class RandomFeatures(nn.Linear):
 
     def forward(self, x):
         return super().forward((x @ self.mix + self.table + self.phase).sin())
+
+
+def on_a_frozen_base(seed=7):
+    torch.manual_seed(seed)
+    model = classifier()
+    model[0].requires_grad_(False)
+    return model

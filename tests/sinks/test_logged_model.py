@@ -1,16 +1,13 @@
 """`log_model` and `model_factory`, judged by what MLflow loads."""
 
-import contextlib
-import io
 import os
 import re
 import runpy
 import shutil
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -20,7 +17,6 @@ from ignite.engine import Engine as StockEngine
 from torch import nn
 
 from camshaft import Alternate, Engine, Events, Every, TrainStep, adopt, load_model, predict
-from camshaft.cli import main
 from camshaft.handlers import EMA, Checkpoint, Compile, EventBus, Validate
 from camshaft.sinks import MLflowSink
 from camshaft.sinks.mlflow_sync import sync
@@ -32,31 +28,6 @@ from tests.support import assert_same, script_scores, stop_at
 _generator = torch.Generator().manual_seed(0)
 DATA = [(torch.randn(6, 4, generator=_generator), torch.randint(3, (6,), generator=_generator)) for _ in range(4)]
 EVERY_STEP = Every(steps=1)
-
-
-@pytest.fixture
-def quick(inline_sender, monkeypatch, uri):
-    """The export and the trial run within the test, which saves importing torch for each."""
-    import mlflow
-
-    def run(command, **options):
-        with monkeypatch.context() as patch, contextlib.redirect_stdout(io.StringIO()):
-            if "export" in command:
-                return SimpleNamespace(returncode=main([*map(str, command[4:])]), stderr=b"")
-            patch.setattr(sys, "argv", command[2:])
-            patch.setattr(sys, "path", [*sys.path])
-            try:
-                runpy.run_path(command[2], run_name="__main__")
-            except AssertionError as error:
-                return SimpleNamespace(returncode=1, stderr=str(error).encode())
-            return SimpleNamespace(returncode=0)
-
-    for module in ("delivery.outbox", "model.recipe"):
-        monkeypatch.setattr(f"camshaft.sinks.{module}.subprocess", SimpleNamespace(**{**vars(subprocess), "run": run}))
-    monkeypatch.setattr(sys, "path", [*sys.path])  # loading a model adds its code
-    monkeypatch.setattr("mlflow.pyfunc.warn_dependency_requirement_mismatches", lambda requirements: None)  # it is slow
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    return mlflow
 
 
 def classifying(uri, *handlers, factory=factories.classifier):

@@ -12,6 +12,7 @@ from camshaft.kit import (
     Run,
     fingerprint,
     gather_json,
+    map_tensors,
     named_parameters,
     plain_numbers,
     unwrapped,
@@ -24,6 +25,7 @@ from camshaft.storage.optimizers import Options, optimizer_state, options_of
 from camshaft.storage.snapshot import Buffers, Snapshot, is_finite
 from camshaft.storage.subclasses import plain_parts
 
+from .frozen import Frozen
 from .settings import optimizer_settings, program_settings
 
 LOSS = "loss/loss"
@@ -33,8 +35,8 @@ _ELEMENTS_COMPARED = 4096
 class Contents:
     """The parts `model` and `ema` are weights, `state` is what ranks share, and `local` is each rank's own."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, *, save_frozen: bool) -> None:
+        self.run, self.frozen = run, Frozen(run, leaves_out=not save_frozen)
         #: The options that the program gave each optimizer, so that a later change can be told from a schedule.
         self.chosen: list[Options] = []
         self.settings: dict[str, Any] = {}
@@ -146,6 +148,8 @@ class Contents:
             )
         snapshot = Snapshot(state.layout.rank, self._buffers)
         weights, names = weights_of(state.model), self.names()
+        stand_ins = self.frozen.stand_ins(self.averages())
+        weights = {key: stand_ins.get(v, v) if isinstance(v, Tensor) else v for key, v in weights.items()}
         snapshot.add("model", weights)
         for name, tensor in snapshot.tensors["model"].items():
             if name not in self._never_finite:  # a buffer may reach infinity in good health, as a running minimum
@@ -157,7 +161,7 @@ class Contents:
             snapshot.add("ema", weights | swapped)
         if run.is_active:  # after the run, eval mode is no part of the training
             self._flipped = dict(sorted(self._switch_values().items() - self._first_switches.items()))
-        shared, own = self._by_owner()
+        shared, own = self._by_owner(stand_ins)
         snapshot.add(
             "state",
             {
@@ -193,10 +197,13 @@ class Contents:
             f"optimizer/{index}": optimizer_state(each, names, chosen) for index, (each, chosen) in enumerate(pairs)
         }
 
-    def _by_owner(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _by_owner(self, stand_ins: dict[Tensor, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The states that all ranks share, and this rank's own."""
         holders, layout = self.holders(), self.run.state.layout
         states = {key: holder.state_dict() for key, holder in holders.items()} | self._optimizer_states()
+        for handler in self.run.handlers_with("offered_weights") if stand_ins else ():
+            if (key := f"handler/{handler.name}") in states:
+                states[key] = map_tensors(states[key], lambda tensor: stand_ins.get(tensor, tensor))
         shared = {key for key, holder in holders.items() if getattr(holder, "shared_state", False)}
         # Modules and optimizers are large and mostly the same everywhere, but a queue or a split optimizer is not.
         large = [key for key in states if key not in holders or isinstance(holders[key], nn.Module | Optimizer)]

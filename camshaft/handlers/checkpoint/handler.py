@@ -12,7 +12,18 @@ from typing import Any, cast
 import torch.distributed as dist
 
 from camshaft import Engine, Events, Every, Handler, Phase, on
-from camshaft.kit import Attachment, Run, Score, check_choice, check_when, local_path, notify, plain_numbers, warn
+from camshaft.kit import (
+    Attachment,
+    Run,
+    Score,
+    check_choice,
+    check_flags,
+    check_when,
+    local_path,
+    notify,
+    plain_numbers,
+    warn,
+)
 from camshaft.storage.choosing import choose, on_first_rank, settle
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.folder import RunFolder
@@ -37,6 +48,7 @@ class Checkpoint(Handler):
     over are set aside. With `resume_once`, later starts with the same `resume` go on from the newest.
     `extra` is a dict of further objects with a `state_dict`. `leave_out` names what not to restore:
     "optimizer", an option of it such as "lr", "data", "random", "end", or a handler's or an extra object's name.
+    Without `save_frozen`, weights that were never trained are left out, and the program must provide them again.
     """
 
     needs = "model"
@@ -63,6 +75,7 @@ class Checkpoint(Handler):
         leave_out: Iterable[str] = (),
         name: str | None = None,
         resume_once: bool = False,
+        save_frozen: bool = True,
     ) -> None:
         super().__init__(name=name)
         check_when(when)
@@ -71,6 +84,7 @@ class Checkpoint(Handler):
         if (keep_best or keep_best_models) and score is None:
             raise ValueError("Keeping the best needs a score, as in Checkpoint(..., score='valid/loss').")
         checking.check_extra(extra)
+        check_flags(save_frozen=save_frozen)
         self.directory = local_path("directory", directory)
         self.when = when
         self.score = score
@@ -78,6 +92,7 @@ class Checkpoint(Handler):
         self.resume = resume
         self.resume_once = resume_once
         self.extra = dict(extra or {})
+        self.save_frozen = save_frozen
         self.leave_out = [leave_out] if isinstance(leave_out, str) else list(leave_out)
         #: The folder of the latest checkpoint that it wrote, for listeners of CHECKPOINT_SAVED.
         self.last_saved: Path | None = None
@@ -124,7 +139,7 @@ class Checkpoint(Handler):
         self._run.ask(_SAVE)
 
     def on_attach(self, attachment: Attachment) -> None:
-        self._run, self._contents = attachment.run, Contents(attachment.run)
+        self._run, self._contents = attachment.run, Contents(attachment.run, save_frozen=self.save_frozen)
         attachment.need_data(position=True)
         for name, holder in self.extra.items():
             attachment.add_state(name, holder)
@@ -169,6 +184,11 @@ class Checkpoint(Handler):
         run.resumed_from = telling.description(self._folder, choice.reader.manifest, self.score, best_step)
         if state.layout.rank == 0:
             telling.tell_of_resume(state, self.directory, choice.reader.folder)
+
+    @on(Events.STARTED, phase=Phase.PLAN)
+    def know_the_frozen_weights(self, engine: Engine) -> None:
+        if not self._idle:
+            self._contents.frozen.settle(self._contents.averages())
 
     def _ranked_by(self) -> list[str] | None:
         return None if self.score is None else [self.score, self.mode]

@@ -21,6 +21,7 @@ from camshaft.kit import (
 )
 from camshaft.storage.added_groups import groups_added_again
 from camshaft.storage.errors import CheckpointError
+from camshaft.storage.left_out import LeftOut
 from camshaft.storage.modules import load_weights, plain_key
 from camshaft.storage.optimizers import is_split, load_optimizer
 from camshaft.storage.reading import CheckpointReader, materialize
@@ -42,16 +43,18 @@ def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[
             for rank in range(1, reader.manifest.ranks["world"]):
                 each["state"] |= reader.tree("local", rank)["states"][key]["state"]
     for key in saved.keys() & {f"handler/{each.name}" for each in run.handlers_with("offered_weights")}:
-        saved[key] = _with_plain_names(saved[key])
+        saved[key] = _with_own_averages(_with_plain_names(saved[key]), contents.averages())
     holders = contents.holders(with_loss=LOSS in saved)
     parts = {"optimizer", "data", "random", "end", *(key.split("/", 1)[1] for key in (*saved, *holders))}
     parts |= {option for groups in contents.chosen for group in groups for option in group}
     for part in leave_out:
         check_choice("Each of leave_out", part, sorted(parts))
 
+    weights = reader.tree("model")
+    contents.frozen.before_loading(weights, str(reader.folder))
     # First, since a change of mode may change the weights.
     _restore_switches(contents, _with_plain_names(shared["switches"]) | shared["switches"])
-    load_weights(state.model, reader.tree("model"), strict=True, source=str(reader.folder))
+    load_weights(state.model, weights, strict=True, source=str(reader.folder))
     buffers = contents.model_buffers()
     with torch.no_grad():
         for key, value in local["buffers"].items():
@@ -84,6 +87,17 @@ def _with_plain_names(tree: Any) -> Any:
     if type(tree) is list:
         return [_with_plain_names(item) for item in tree]
     return plain_key(tree) if isinstance(tree, str) else tree
+
+
+def _with_own_averages(tree: Any, averages: dict[str, torch.Tensor]) -> Any:
+    """An average that was left out stays as it is, until its weight has a value."""
+    if isinstance(tree, LeftOut):
+        return averages.get(tree.name)
+    if isinstance(tree, dict):
+        tree.update({key: _with_own_averages(value, averages) for key, value in tree.items()})
+    elif type(tree) in (list, tuple):
+        return type(tree)(_with_own_averages(item, averages) for item in tree)
+    return tree
 
 
 def _restore_switches(contents: Contents, flipped: dict[str, bool]) -> None:

@@ -23,7 +23,7 @@ class Materialize(Handler):
     """Give a model that was built on the meta device its values, after sharding, so that no rank holds all of it.
 
     What `weights` lacks gets the model's own initialisation and then `init`, with the same result on any number
-    of ranks. A tensor that is left without a value is an error. A resumed run reads only its checkpoint.
+    of ranks. A tensor that is left without a value is an error. A resume skips what its checkpoint has.
 
     Args:
         init: called as `init(module)` on each module that lacks a value, and on its parents, children first.

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from camshaft import CheckpointError
 from camshaft.kit import Run, notify, warn
 from camshaft.storage.keys import under_own_keys
+from camshaft.storage.left_out import differing, left_out_of
 from camshaft.storage.modules import load_weights, weights_of
 from camshaft.storage.reading import Stored
 from camshaft.storage.sources import open_weights
@@ -30,6 +31,11 @@ def load(run: Run, model: nn.Module, path: Path, wanted: Collection[Tensor]) -> 
         )
     if other := [key for key, tensor in found.items() if getattr(stored[key], "shape", None) != tensor.shape]:
         raise CheckpointError(f"{path} has other shapes for {listed(other)}. Build the model as it was when saved.")
+    if other := differing(found, left_out_of(stored)):
+        raise CheckpointError(
+            f"{path} leaves out frozen weights, such as {other[0]}. Give Materialize the base model's weights, "
+            "and call load_model for the trained ones in a listener of STARTED, unless state.resumed."
+        )
     loaded: set[Tensor] = set()
     for key, tensor in found.items():
         if tensor not in loaded and isinstance(stored[key], Stored):

@@ -17,6 +17,7 @@ from camshaft.kit import Run
 from camshaft.sinks.model import source, unsaved
 from camshaft.sinks.model.calls import noting_the_training_call
 from camshaft.sinks.model.fitting import fit
+from camshaft.storage import checksum
 
 _TRIAL_SECONDS = 900
 _ALWAYS_NEEDED = {"mlflow", "numpy", "safetensors", "torch"}
@@ -30,10 +31,17 @@ class Recipe:
         serving = Path(__file__).with_name("serving.py").read_text(encoding="utf-8")
         # Named after their contents, so that one process can load several models.
         self._factory, self._loader = f"camshaft_factory_{_digest(building)}", f"camshaft_serving_{_digest(serving)}"
+        checking = Path(checksum.__file__).read_text(encoding="utf-8")
+        self._checksum = f"camshaft_checksum_{_digest(checking)}"
         self._fit = fit(self._factory, building, run.state.model, run.state.device)
         # The files are read now, since they may be edited while the run trains.
         own, self._packages = source.imported_by(building, self._fit.modules)
-        self._code = {**own, f"{self._factory}.py": building, f"{self._loader}.py": serving}
+        self._code = {
+            **own,
+            f"{self._factory}.py": building,
+            f"{self._loader}.py": serving,
+            f"{self._checksum}.py": checking,
+        }
         self._run, self._notes, self._key = run, notes, f"call of {self._fit.prefix}"
         self._unsaved, key = unsaved.marks(self._fit.trained), f"unsaved tensors of {self._fit.prefix}"
         self._first_unsaved = notes[key] = notes.get(key, self._unsaved) if run.state.resumed else self._unsaved
@@ -51,7 +59,7 @@ class Recipe:
         """Try the code in a fresh process, and return the recipe. Call it once training is over."""
         noted = self._notes.get(self._key, {"problem": "no training step called it in this run"})
         config: dict[str, Any] = {"factory": self._factory, "prefix": self._fit.prefix, "ties": self._fit.ties}
-        config |= {"call": noted.get("call"), "inputs": noted.get("inputs", {})}
+        config |= {"call": noted.get("call"), "inputs": noted.get("inputs", {}), "checksum": self._checksum}
         signature, not_rebuilt = self._try(config)
         if logged := unsaved.for_the_log(self._fit.trained, self._first_unsaved, not_rebuilt):
             config["unsaved"] = logged

@@ -84,11 +84,20 @@ def _load_pyfunc(folder: str) -> Predictor:
     predictor = Predictor(config)
     with safe_open(Path(folder, "model.safetensors"), "pt") as file:
         stored, weights = set(file.keys()), {}
-        for key in predictor.model.state_dict():
+        left_out = json.loads((file.metadata() or {}).get("camshaft.left_out", "{}"))
+        for key, own in predictor.model.state_dict().items():
             # A tied weight is stored under one of its names only.
             names = [config["prefix"] + key, *config["ties"].get(key, ())]
             if found := [name for name in names if name in stored]:
                 weights[key] = file.get_tensor(found[0])
+            elif frozen := left_out.get(names[0]):
+                checksum = importlib.import_module(config["checksum"]).checksum
+                if int(checksum(own, (), getattr(torch, frozen["dtype"]))) % 2**64 != frozen["fingerprint"]:
+                    raise ValueError(
+                        f"The run did not save its frozen weights, and model_factory makes another {key} than the run "
+                        "had. Have the factory load the same base weights."
+                    )
+                weights[key] = own
     predictor.model.load_state_dict(weights)
     for name, saved in config.get("unsaved", {}).items():  # such as a random buffer that is not persistent
         path, _, attribute = name.rpartition(".")
