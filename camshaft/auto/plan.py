@@ -1,5 +1,6 @@
 """From the hardware, the model's needs and a preset to a set-up. Nothing here looks at the machine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from camshaft.common.options import check_choice
 #: The share of a device's memory that each preset plans to fill.
 PRESETS = {"balanced": 0.80, "speed": 0.92, "memory_efficient": 0.80, "conservative": 0.65}
 
+#: The share of the activations that recomputing must save, for the third of a step that it costs.
+_WORTH_RECOMPUTING = 0.1
 _VERDICTS = {True: "fits", False: "is too much"}
 _SINGLE = (TrainerStrategy.SINGLE_CPU, TrainerStrategy.SINGLE_GPU)
 
@@ -25,9 +28,12 @@ class Plan:
     memory_bytes: float
     fits: bool
     reasons: tuple[str, ...]
+    #: Whether the model's blocks are computed again in the backward pass.
+    recompute: bool = False
 
     def __str__(self) -> str:
-        choice = [self.strategy.name, self.precision or "full precision", *["CPU offload"] * self.cpu_offload]
+        savings = [*["recomputed activations"] * self.recompute, *["CPU offload"] * self.cpu_offload]
+        choice = [self.strategy.name, self.precision or "full precision", *savings]
         return "\n  - ".join([", ".join(choice), *self.reasons])
 
 
@@ -36,6 +42,7 @@ class _Option(NamedTuple):
     offload: bool
     needs: float
     label: str
+    recompute: bool = False
 
 
 def choose_precision(hardware: Hardware, preset: str, use_amp: bool) -> tuple[str | None, str]:
@@ -57,10 +64,17 @@ def make_plan(
     *,
     use_amp: bool = True,
     forced: TrainerStrategy | None = None,
+    recomputed: Callable[[], int | None] = lambda: None,
 ) -> Plan:
+    """`recomputed()` returns the activations' bytes with `Recompute`, or None. It is called only if that is needed."""
     check_choice("preset", preset, PRESETS)
     budget = hardware.memory * PRESETS[preset]
     options = _allowed(_options(hardware, memory), hardware, preset, forced)
+    resident = [option for option in options if not option.offload] or options
+    is_short = all(option.needs > budget for option in resident)
+    saved = memory.activations - fewer if is_short and (fewer := recomputed()) is not None else 0
+    if saved > _WORTH_RECOMPUTING * memory.activations:
+        options = [*resident, *(_recomputing(option, saved) for option in options[len(resident) - 1 :])]
     chosen = next((option for option in options if option.needs <= budget), options[-1])
     precision, why = choose_precision(hardware, preset, use_amp)
     parts = ", ".join(
@@ -78,13 +92,21 @@ def make_plan(
         ),
         why,
     ]
+    if is_short and not chosen.recompute:
+        reasons.append(
+            "No further blocks were found that are worth recomputing. To name them, add a Recompute to callbacks."
+        )
     if preset == "memory_efficient" and hardware.processes == 1:
         reasons.append("One process has nobody to shard with, so nothing is sharded or offloaded.")
     if hardware.visible_gpus > hardware.local_processes:
         idle = hardware.visible_gpus - hardware.local_processes
         reasons.append(f"{idle} GPUs are idle. To use them: torchrun --nproc-per-node {hardware.visible_gpus} SCRIPT")
-    guard = preset == "conservative"
-    return Plan(chosen.strategy, chosen.offload, precision, guard, chosen.needs, chosen.needs <= budget, tuple(reasons))
+    guard, fits = preset == "conservative", chosen.needs <= budget
+    return Plan(chosen.strategy, chosen.offload, precision, guard, chosen.needs, fits, tuple(reasons), chosen.recompute)
+
+
+def _recomputing(option: _Option, saved: int) -> _Option:
+    return option._replace(needs=option.needs - saved, label=f"{option.label}, recomputing activations", recompute=True)
 
 
 def _options(hardware: Hardware, memory: Memory) -> list[_Option]:

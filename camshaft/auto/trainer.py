@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from camshaft.auto.defaults import build_optimizer, forward_for, sample_batch
 from camshaft.auto.hardware import DeviceConfig, TrainerStrategy, detect
 from camshaft.auto.memory import estimate
 from camshaft.auto.plan import PRESETS, choose_precision, make_plan
+from camshaft.auto.recomputing import blocks_to_recompute, recomputing
 from camshaft.common.notices import notify, warn
 from camshaft.common.options import check_choice, check_flags, check_integer, check_positive
 from camshaft.core.engine import Engine
@@ -117,15 +119,25 @@ class AutoTrainer(Engine):
 
         layers = handlers.Shard(fsdp_transformer_layer_cls).layers
         precision, _ = choose_precision(hardware, preset, use_amp)
-        memory = estimate(
-            step,
-            batch,
+        callbacks = list(callbacks or ())
+        named = [layer for each in callbacks if isinstance(each, handlers.Recompute) for layer in each.layers]
+        blocks = blocks_to_recompute(model, named or layers)
+        estimated = partial(
+            estimate,
+            batch=batch,
             units=shard_units(model, layers, fsdp_min_num_params),
             autocast=torch.bfloat16 if precision else None,
             gradients_persist=given.accumulates() or hardware.processes > 1,
         )
-        memory = replace(memory, notes=(source, *memory.notes))
-        self.plan = make_plan(hardware, memory, preset, use_amp=use_amp, forced=forced)
+        memory = estimated(recomputing(step, blocks) if named else step)
+        self.plan = make_plan(
+            hardware,
+            replace(memory, notes=(source, *memory.notes)),
+            preset,
+            use_amp=use_amp,
+            forced=forced,
+            recomputed=lambda: estimated(recomputing(step, blocks)).activations if blocks and not named else None,
+        )
         self.dataloader = dataloader
         self._total_steps, self._stopper = total_steps, handlers.GracefulStop()
         self.handlers: list[Handler] = [
@@ -134,7 +146,8 @@ class AutoTrainer(Engine):
             *self._for_the_ranks(given),
             *self._for_the_rate(given),
             *self._for_watching(given),
-            *(callbacks or ()),
+            *([handlers.Recompute(blocks)] if self.plan.recompute else []),
+            *callbacks,
         ]
         self.attach(*self.handlers)
         if verbose and launch().rank == 0:
@@ -185,7 +198,7 @@ class AutoTrainer(Engine):
             layers, min_params = given["fsdp_transformer_layer_cls"], given["fsdp_min_num_params"]
             yield handlers.Shard(layers, min_params, hybrid, self.plan.cpu_offload)
         else:
-            given.unused(reason, "fsdp_min_num_params", "fsdp_transformer_layer_cls")
+            given.unused(reason, "fsdp_min_num_params", *["fsdp_transformer_layer_cls"] * (not self.plan.recompute))
 
     def _for_the_rate(self, given: "_Arguments") -> Iterable[Handler]:
         scheduler = given["scheduler"]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ignite.engine import Engine as IgniteEngine
 from torch import Tensor
 
+from camshaft.common.clock import Clock
 from camshaft.common.metric_writes import Metrics
 from camshaft.common.models import device_of, is_distributed, warn_of_eval_mode
 from camshaft.common.modes import OptimizerModes
@@ -99,7 +100,7 @@ class Controller:
         if afresh:
             self.epochs.start_over()
         state.resumed, state.stop_reason, state.validation = not afresh, None, {}
-        state.last_in_epoch, self.training = False, Passes(self, training=True)
+        state.last_in_epoch, state.clock, self.training = False, Clock(), Passes(self, training=True)
         self.keeper.abandon()
         self.agreement, self.skips, self.failure, self.rewound_from = Agreement(), Skips(self), None, None
         self.active, self._ended = True, False
@@ -148,14 +149,15 @@ class Controller:
         """Collective. `totals` adds up the window's counts, and `point` names the place in the code."""
         layout, window = self.state.layout, self.keeper.window
         if layout.world_size == 1:
-            (count, samples, more), copies = self._own_numbers(totals), 1
+            (count, samples, more, seconds), copies = self._own_numbers(totals), 1
         else:
             if not self.agreement.is_under_way:
                 self._start_agreement(totals, point)
-            (count, samples, more), copies = self.agreement.finish(), layout.world_size // layout.data_size
+            (count, samples, more, seconds), copies = self.agreement.finish(), layout.world_size // layout.data_size
             self.skips.take()
         if totals:
             window.count, window.samples = count / copies, samples / copies
+            self.state.clock.now = seconds / layout.world_size
         self.epochs.settle_stream(int(more))
 
     def start_agreeing(self) -> None:
@@ -174,9 +176,9 @@ class Controller:
         plan = known, state.max_steps, state.max_epochs, state.max_iters
         self.agreement.start(self._own_numbers(totals), (state.step, point), plan)
 
-    def _own_numbers(self, totals: bool) -> tuple[float, float, float]:
-        more = self.epochs.stream_has_more()
-        return (float(self.keeper.own_count), self.keeper.own_samples, more) if totals else (0.0, 0.0, more)
+    def _own_numbers(self, totals: bool) -> tuple[float, ...]:
+        counts = (float(self.keeper.own_count), self.keeper.own_samples) if totals else (0.0, 0.0)
+        return *counts, self.epochs.stream_has_more(), self.state.clock.own_reading()
 
     def notice_ignites_flags(self) -> None:
         if self.engine.should_terminate:

@@ -7,6 +7,7 @@ from ignite.engine import State as IgniteState
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from camshaft.common.clock import Clock
 from camshaft.common.contexts import Contexts
 from camshaft.core.window import Inbox, Window
 from camshaft.distributed.layout import Layout
@@ -51,6 +52,7 @@ class State(IgniteState):
         self.device = torch.device("cpu")
         self.layout = Layout()
         self.window = Window(self, Inbox())
+        self.clock = Clock()
 
         #: The current batch's values. They are dropped after it, to free its graph.
         self.prediction: Any = None

@@ -261,11 +261,10 @@ class WindowKeeper:
         if window.turn:
             self._turns.count_update(window.turn)
         state.step, state.epoch_of_step, self._skips_in_a_row = state.step + 1, state.epoch, 0
+        state.clock.note_step()
         self.take_values()
-        if state.optimizers:
-            state.metrics.update(
-                learning_rates(window.optimizers if window.turn else state.optimizers, window.prefix)
-            )  # before a schedule moves on
+        if state.optimizers:  # before a schedule moves on
+            state.metrics.update(learning_rates(window.optimizers if window.turn else state.optimizers, window.prefix))
         self._controller.fire(Events.OPTIMIZER_STEPPED)
 
     def take_values(self) -> None:

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from camshaft.common.checksum import checksum
 from camshaft.distributed import shards
-from camshaft.storage.checksum import checksum
 from camshaft.storage.errors import Damaged
 from camshaft.storage.subclasses import is_wrapper, plain_parts
 
@@ -20,19 +20,19 @@ MARK, METADATA = "<left out>", "camshaft.left_out"
 
 
 class LeftOut(NamedTuple):
-    name: str
     shape: tuple[int, ...]
     dtype: str
     fingerprint: int
 
     def as_dict(self) -> dict[str, Any]:
-        return {MARK: self.name, "shape": list(self.shape), "dtype": self.dtype, "fingerprint": self.fingerprint}
+        return {MARK: [list(self.shape), self.dtype, self.fingerprint]}
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "LeftOut":
-        if not isinstance(vars(torch).get(fields["dtype"]), torch.dtype):
+        shape, dtype, fingerprint = fields[MARK]
+        if not isinstance(vars(torch).get(dtype), torch.dtype):
             raise ValueError("A weight that is left out has no type.")
-        return cls(str(fields[MARK]), tuple(fields["shape"]), fields["dtype"], int(fields["fingerprint"]))
+        return cls(tuple(shape), dtype, int(fingerprint))
 
 
 def left_out_of(stored: Mapping[str, Any]) -> dict[str, LeftOut]:
@@ -53,7 +53,7 @@ def from_metadata(metadata: Mapping[str, str] | None) -> dict[str, LeftOut]:
 def describe(tensors: Mapping[str, Tensor]) -> dict[str, LeftOut]:
     """Collective, if any tensor is sharded."""
     return {
-        name: LeftOut(name, tuple(tensors[name].shape), str(tensors[name].dtype).removeprefix("torch."), fingerprint)
+        name: LeftOut(tuple(tensors[name].shape), str(tensors[name].dtype).removeprefix("torch."), fingerprint)
         for name, fingerprint in _fingerprints(tensors, {}).items()
     }
 
@@ -73,7 +73,7 @@ def _fingerprints(tensors: Mapping[str, Tensor], rounded_to: Mapping[str, torch.
     alike: dict[Any, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
         alike[tensor.device, shards.cutting_groups(tensor)].append(name)
-    found = {}
+    found: dict[str, int] = {}
     for (_, groups), names in alike.items():
         sums = torch.stack([_own_sum(tensors[name], rounded_to.get(name)) for name in names])
         halves = torch.stack([sums >> 32, sums & 0xFFFFFFFF], 1)  # so that no back end's sum overflows

@@ -18,6 +18,7 @@ from camshaft.distributed import shards
 from camshaft.distributed.devices import available_devices
 from camshaft.storage import codec
 from camshaft.storage.errors import CheckpointError, Damaged
+from camshaft.storage.left_out import LeftOut
 from camshaft.storage.manifest import FILE_NAME, Manifest
 from camshaft.storage.subclasses import Flattened
 
@@ -180,6 +181,8 @@ def materialize(tree: Any, template: Any = None) -> Any:
     if isinstance(tree, Stored):
         tensor = tree.like(template)
         return tensor.to(template.device if isinstance(template, Tensor) else tree.device)
+    if isinstance(tree, LeftOut):  # the program has that value itself
+        return template
     if isinstance(tree, Flattened):
         return tree.build(materialize, template)
     if isinstance(tree, dict):

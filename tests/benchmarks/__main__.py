@@ -25,6 +25,7 @@ MODULES = {
     "crps_speed": "scores",
     **dict.fromkeys(["long_run", "start_up"], "growth"),
     "start_memory": "large",
+    "adapter_size": "adapters",
     "memory_estimate": "estimates",
     "kills": "kills",
     "sharded_kills": "sharded_kills",

@@ -11,8 +11,8 @@ from torch import nn
 
 from camshaft import CheckpointError, Engine, Events, Every, Loader, TrainStep, load_model
 from camshaft.cli import main
+from camshaft.common.checksum import checksum
 from camshaft.handlers import EMA, Checkpoint, Materialize, Seed
-from camshaft.storage.checksum import checksum
 from tests.support import assert_same, stop_at, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:camshaft")
@@ -162,7 +162,8 @@ def test_load_model_checks_the_base(export, capsys):
         assert main(["export", "run", *export]) == 0
         assert "leaves out the frozen weights" in capsys.readouterr().err
     path = export[0] if export else "run"
-    assert not any(load_model(model := adapted(), path))
+    model = adapted()
+    assert not any(load_model(model, path))
     assert_same(weights(model), averages)
     other = adapted(seed=1)
     with pytest.raises(CheckpointError, match="pass strict=False"):
@@ -205,7 +206,7 @@ def test_the_checksum_is_the_one_that_the_docs_define(monkeypatch):
             number ^= number >> 32
         return number | 1
 
-    monkeypatch.setattr("camshaft.storage.checksum._ELEMENTS_AT_ONCE", 8)
+    monkeypatch.setattr("camshaft.common.checksum._ELEMENTS_AT_ONCE", 8)
     values = torch.randn(5, 3)
     rows = enumerate(values.view(torch.int32).tolist())
     expected = sum(bits * factor(0, i) * factor(1, j) for i, row in rows for j, bits in enumerate(row))

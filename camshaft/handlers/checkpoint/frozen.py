@@ -42,7 +42,7 @@ class Frozen:
             # A weight of zeros may only be waiting for its value.
             self._given = {name: each for name, each in describe(saved).items() if each.fingerprint}
         if self._leaves_out:
-            self._given |= {each.name: each for each in left_out.values()}
+            self._given |= left_out
 
     def settle(self, averages: dict[str, Tensor]) -> None:
         """Call it once every weight has its value. Collective."""

@@ -21,7 +21,6 @@ from camshaft.kit import (
 )
 from camshaft.storage.added_groups import groups_added_again
 from camshaft.storage.errors import CheckpointError
-from camshaft.storage.left_out import LeftOut
 from camshaft.storage.modules import load_weights, plain_key
 from camshaft.storage.optimizers import is_split, load_optimizer
 from camshaft.storage.reading import CheckpointReader, materialize
@@ -43,7 +42,7 @@ def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[
             for rank in range(1, reader.manifest.ranks["world"]):
                 each["state"] |= reader.tree("local", rank)["states"][key]["state"]
     for key in saved.keys() & {f"handler/{each.name}" for each in run.handlers_with("offered_weights")}:
-        saved[key] = _with_own_averages(_with_plain_names(saved[key]), contents.averages())
+        saved[key] = _with_plain_names(saved[key])
     holders = contents.holders(with_loss=LOSS in saved)
     parts = {"optimizer", "data", "random", "end", *(key.split("/", 1)[1] for key in (*saved, *holders))}
     parts |= {option for groups in contents.chosen for group in groups for option in group}
@@ -87,17 +86,6 @@ def _with_plain_names(tree: Any) -> Any:
     if type(tree) is list:
         return [_with_plain_names(item) for item in tree]
     return plain_key(tree) if isinstance(tree, str) else tree
-
-
-def _with_own_averages(tree: Any, averages: dict[str, torch.Tensor]) -> Any:
-    """An average that was left out stays as it is, until its weight has a value."""
-    if isinstance(tree, LeftOut):
-        return averages.get(tree.name)
-    if isinstance(tree, dict):
-        tree.update({key: _with_own_averages(value, averages) for key, value in tree.items()})
-    elif type(tree) in (list, tuple):
-        return type(tree)(_with_own_averages(item, averages) for item in tree)
-    return tree
 
 
 def _restore_switches(contents: Contents, flipped: dict[str, bool]) -> None:

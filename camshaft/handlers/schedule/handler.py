@@ -96,7 +96,7 @@ class Schedule(Handler):
             return
         self._score.check(run, self.name)
         for driver in self._drivers:
-            if driver.takes_epoch and any(when.steps for when in self._score.schedules(run)):
+            if driver.takes_epoch and any(when.steps or when.minutes for when in self._score.schedules(run)):
                 raise self._not_by_epoch(driver, "Validate with when=Every(epochs=1).")
 
     @contextmanager

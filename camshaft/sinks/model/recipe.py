@@ -11,13 +11,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from camshaft.common import checksum
 from camshaft.common.credentials import scrub
 from camshaft.common.notices import notify
 from camshaft.kit import Run
 from camshaft.sinks.model import source, unsaved
 from camshaft.sinks.model.calls import noting_the_training_call
 from camshaft.sinks.model.fitting import fit
-from camshaft.storage import checksum
 
 _TRIAL_SECONDS = 900
 _ALWAYS_NEEDED = {"mlflow", "numpy", "safetensors", "torch"}

@@ -90,9 +90,10 @@ def _load_pyfunc(folder: str) -> Predictor:
             names = [config["prefix"] + key, *config["ties"].get(key, ())]
             if found := [name for name in names if name in stored]:
                 weights[key] = file.get_tensor(found[0])
-            elif frozen := left_out.get(names[0]):
+            elif names[0] in left_out:
+                _, dtype, fingerprint = left_out[names[0]]["<left out>"]
                 checksum = importlib.import_module(config["checksum"]).checksum
-                if int(checksum(own, (), getattr(torch, frozen["dtype"]))) % 2**64 != frozen["fingerprint"]:
+                if int(checksum(own, (), getattr(torch, dtype))) % 2**64 != fingerprint:
                     raise ValueError(
                         f"The run did not save its frozen weights, and model_factory makes another {key} than the run "
                         "had. Have the factory load the same base weights."
