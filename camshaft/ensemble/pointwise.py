@@ -9,6 +9,8 @@ from camshaft.kit import check_flags, check_positive
 
 # Counting comparisons is quadratic in the members, yet beats sorting up to about here on a CPU.
 _MOST_MEMBERS_COUNTED = 128
+# Each value is read once for every member, so the points are taken in blocks that a core's cache holds.
+_VALUES_IN_CACHE = 2**17
 
 
 def point_scores(ensemble: Tensor, target: Tensor, alpha: float, member_dim: int) -> Tensor:
@@ -43,11 +45,23 @@ def _net_rank(values: Tensor) -> Tensor:
         below = torch.searchsorted(ordered, rows)
         above = members - torch.searchsorted(ordered, rows, right=True)
         return (below - above).to(values.dtype).movedim(-1, 0)
+    width = _VALUES_IN_CACHE * torch.get_num_threads() // members if _is_eager_on_a_cpu(values) else values.numel()
+    if members * width >= values.numel():
+        return _counted(values)
+    return torch.cat([_counted(block) for block in values.flatten(1).split(width, 1)], 1).view(values.shape)
+
+
+def _is_eager_on_a_cpu(values: Tensor) -> bool:
+    return values.is_cpu and not torch.compiler.is_compiling()
+
+
+def _counted(values: Tensor) -> Tensor:
+    values = values.contiguous()
     net, scratch = torch.zeros_like(values), torch.empty_like(values)
-    for gap in range(1, members):
-        signs = torch.sub(values[gap:], values[:-gap], out=scratch[gap:]).sign_()
-        net[gap:].add_(signs)
-        net[:-gap].sub_(signs)
+    for member in range(1, len(values)):
+        signs = torch.sub(values[member], values[:member], out=scratch[:member]).sign_()
+        torch.sum(signs, 0, out=net[member])
+        net[:member].sub_(signs)
     return net
 
 

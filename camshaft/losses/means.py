@@ -62,10 +62,15 @@ class Means:
 
     def _sums(self) -> dict[str, tuple[Number, Number]]:
         sums: dict[str, tuple[Number, Number]] = {}
+        read: dict[str, None] = {}
         for name, value, weight, count in self._entries:
+            if isinstance(value, Tensor) and value.is_cpu:  # Python adds the same bits, ten times as fast
+                value, read[name] = value.item(), None
             total, counted = sums.get(name, (0.0, 0.0))
             sums[name] = total + _wide(value) * weight, counted + _wide(count)
-        return sums
+        names = [name for name in read if not isinstance(sums[name][0], Tensor)]
+        totals = torch.tensor([sums[name][0] for name in names], dtype=torch.float64, device="cpu").unbind()
+        return sums | {name: (total, sums[name][1]) for name, total in zip(names, totals, strict=True)}
 
     def _if_single(self) -> dict[str, Number] | None:
         """The values themselves, if no name has been added twice."""

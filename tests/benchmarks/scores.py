@@ -13,7 +13,7 @@ def theirs(members, target):
 
 def crps_speed(device):
     torch.set_num_threads(1)
-    for size, target_ratio in ((4, 3), (16, 3), (64, 1.5)):
+    for size, target_ratio in ((4, 3), (16, 3), (64, 3)):
         members, target = (
             torch.randn(4, size, 16384, device=device, requires_grad=True),
             torch.randn(4, 16384, device=device),

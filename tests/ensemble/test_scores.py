@@ -236,3 +236,12 @@ def test_latitude_weights():
     for bad in [0, 180], [[0, 1]], [], [math.nan]:
         with pytest.raises(ValueError, match="degrees from -90 to 90"):
             latitude_weights(bad)
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_points_that_are_taken_in_blocks(monkeypatch, ties):
+    monkeypatch.setattr("camshaft.ensemble.pointwise._VALUES_IN_CACHE", 7 * 5)
+    ensemble, target = forecast(5, ties=ties)
+    ours, expected = crps(ensemble, target), pairwise(ensemble, target).mean()
+    assert_equal(ours, expected)
+    assert_equal(gradient(ours, ensemble), gradient(expected, ensemble))
