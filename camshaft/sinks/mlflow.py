@@ -31,7 +31,7 @@ _TICK_SECONDS = 0.0015  # MLflow's clock counts whole milliseconds
 class MLflowSink(Sink):
     """Logs to MLflow without ever waiting for it during training.
 
-    Messages are appended to a spool on disk, which a low-priority child process sends. What has not
+    Messages are appended to a spool on disk, which a child process sends. What has not
     arrived when the run ends stays there for `camshaft sync`.
 
     Args:
@@ -165,7 +165,7 @@ class MLflowSink(Sink):
         spool.add_settings("tags", message.step, scrub_settings(tags))
         params = {**(values.get("params") or {}), **self._params}
         spool.add_settings("params", message.step, scrub_settings(params))
-        self._run = _Run(message, spool, process.SenderProcess(spool.path, uri), monitor, self._log_model)
+        self._run = _Run(message, spool, process.sender_for(spool.path, uri), monitor, self._log_model)
 
     def _monitor(self) -> SystemMonitor | None:
         if self._system_metrics is None:

@@ -20,6 +20,7 @@ MODULES = {
     **dict.fromkeys(["two_ranks", "rank_memory"], "ranks"),
     **dict.fromkeys(["save_stall", "save_growth", "loader_resume"], "saving"),
     "inference_cost": "inference",
+    "sender_waits": "sending",
     **dict.fromkeys(["many_terms", "many_tensors_saved", "many_tensors_sharded"], "many"),
     **dict.fromkeys(["loader_speed", "billion_samples", "padded_tokens"], "data"),
     "against_trainer": "fine_tuning",

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import socket
 import sqlite3
@@ -83,7 +84,7 @@ def test_the_sender_is_light_and_outlasts_a_graceful_stop(training, client, caps
         training.send_signal(stop)
     wait_until(lambda: len(recorded_steps(client, "a")) == 50)
     assert alive(sender)
-    assert sender.nice() > os.nice(0) or sender.nice() == 19
+    assert sender.nice() == os.nice(0)  # a lower priority could not be raised again for the wait at the end
     if sys.platform == "linux":
         assert not any("libtorch" in mapping.path for mapping in sender.memory_maps())
     assert find_run(client, "a").info.status == "RUNNING"
@@ -170,3 +171,22 @@ def test_two_runs_can_create_the_default_database_at_once(monkeypatch, tmp_path)
     assert sorted(os.listdir()) == [".camshaft", "mlflow.db"]
     client = MlflowClient(f"sqlite:///{Path('mlflow.db').rename(tmp_path / 'moved.db')}")
     assert recorded_steps(client, "a") == recorded_steps(client, "b") == [1, 2, 3]
+
+
+def test_a_sender_stays_for_more_of_its_run_and_is_replaced_once_it_cannot_serve(uri, client, empty_database):
+    def more(first, last):
+        feed(MLflowSink("e", uri), started("a", first - 1, resumed=first > 1), *steps(first, last), ended(last))
+        return sender_of(os.getpid())
+
+    sender = more(1, 2)
+    assert more(3, 4) == sender
+    assert recorded_steps(client, "a") == [1, 2, 3, 4]
+    assert not os.listdir(".camshaft/spool")
+    sender.kill()
+    wait_until(lambda: not alive(sender))
+    sender = more(5, 6)
+    assert recorded_steps(client, "a") == [1, 2, 3, 4, 5, 6]
+    os.replace(shutil.copy(empty_database, "new.db"), "store.db")
+    assert more(7, 8) != sender
+    with closing(sqlite3.connect("store.db")) as store:
+        assert store.execute("SELECT DISTINCT step FROM metrics ORDER BY step").fetchall() == [(7,), (8,)]

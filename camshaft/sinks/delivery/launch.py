@@ -1,16 +1,14 @@
 """The sender's entry point: `python -P launch.py SEGMENT PARENT_PID`."""
 
 import gc
+import itertools
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 
 def main() -> None:
-    with suppress(OSError):
-        os.nice(10)
     # These packages import torch, which takes seconds and hundreds of megabytes. Empty stand-ins let
     # the modules inside them be imported as usual.
     root = Path(__file__).parents[3]
@@ -27,7 +25,10 @@ def main() -> None:
         with lifeline.working_on("starting", seconds=300):
             from camshaft.sinks.delivery.sender import Sender
         gc.freeze()
-        Sender(Path(sys.argv[1]), os.environ["MLFLOW_TRACKING_URI"], lifeline).run()
+        first = Path(sys.argv[1])
+        for name in itertools.chain([first.name], iter(lifeline.next_segment, None)):
+            Sender(first.with_name(name), os.environ["MLFLOW_TRACKING_URI"], lifeline).run()
+            lifeline.tell("sent", name)
     except Exception as error:
         lifeline.say(f"Sending to MLflow has stopped, and the spool is kept. {type(error).__name__}: {error}")
         os._exit(1)
