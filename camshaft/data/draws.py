@@ -62,11 +62,32 @@ class _Spy:
 _SPIES = [_Spy(torch.random, "default_generator"), _Spy(random, "getstate"), _Spy(np.random, "get_state")]
 
 
+class _Last:
+    """What the memory of `random` and numpy held when their states were last asked for, and those states."""
+
+    memory: tuple[Any, ...] = ()
+    state: randomness.RandomState
+
+    @classmethod
+    def state_for(cls, memory: tuple[Any, ...]) -> randomness.RandomState:
+        if cls.memory != memory:
+            cls.state, cls.memory = randomness.capture(), memory
+        return cls.state
+
+
+def capture(device: torch.device) -> randomness.RandomState:
+    """As `randomness.capture`, and several times as fast while `random` and numpy are not used."""
+    if not can_be_noticed():
+        return randomness.capture(device)
+    state = {**_Last.state_for(_others()), "torch": torch.default_generator.get_state()}
+    if device.type not in ("cpu", "meta"):
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
 class Watch:
     """A context that says in `used` whether its block has used the generators. With `undo`, it puts them back."""
 
-    #: What the memory of `random` and numpy held when their states were last asked for, and those states.
-    _known: tuple[Any, randomness.RandomState] = None, {}
     used = False
 
     def __init__(self, *, undo: bool) -> None:
@@ -74,9 +95,7 @@ class Watch:
 
     def __enter__(self) -> None:
         self._torch, self._others = torch.default_generator.get_state(), _others()
-        if self._undo and Watch._known[0] != self._others:
-            Watch._known = self._others, randomness.capture()
-        self._state, self._spy_uses = Watch._known[1], _Spy.uses
+        self._state, self._spy_uses = _Last.state_for(self._others) if self._undo else {}, _Spy.uses
         self._spies = [spy for spy in _SPIES if spy.names[spy.name] is spy.original]
         for spy in self._spies:
             spy.names[spy.name] = spy

@@ -9,7 +9,7 @@ from camshaft.common.notices import warn
 from camshaft.data import inspection
 from camshaft.data.comparing import check_alike
 from camshaft.data.loader import drawing_for
-from camshaft.data.reader import END, NO_SHARE, warn_inexact
+from camshaft.data.reader import END, NO_SHARE, Indices, warn_inexact
 from camshaft.data.resuming import reader_for
 from camshaft.data.windows import Samples
 from camshaft.distributed.collectives import add_up, gather_json
@@ -28,6 +28,7 @@ class Feed:
     OPTIONS = ("uneven", "read_ahead", "position", "window_samples")
     #: Whether the feed can go to a place within an epoch.
     seeks = True
+    indices: Indices = None  # those of the batch that was handed out last
     #: The run's settings and its total of steps, as they were when the run began with these settings.
     _plan: dict[str, Any] | None = None
 
@@ -57,7 +58,7 @@ class Feed:
         #: Whether a rank that has no batch at all gets END as its filler, and no error.
         self.may_idle = False
         self._any_batch: Any = END
-        self._waiting: deque[tuple[Any, bool]] = deque()
+        self._waiting: deque[tuple[Any, bool, Indices]] = deque()
 
     def expected_length(self) -> int | None:
         """The iterations in a whole epoch. Collective."""
@@ -150,12 +151,12 @@ class Feed:
 
         `next` then hands them out in turn.
         """
-        done, read = self.done, list[tuple[Any, bool]]()
+        done, read = self.done, list[tuple[Any, bool, Indices]]()
         while len(read) < batches and not self.at_end:
-            read.append((self.next(), self.filler))
+            read.append((self.next(), self.filler, self.indices))
             self.settle_now()
         self.done, self._waiting = done, deque(read)
-        return read
+        return [(batch, filler) for batch, filler, _ in read]
 
     def settle_now(self) -> None:
         """Find out with a collective of its own whether a stream's epoch ends here."""
@@ -165,7 +166,7 @@ class Feed:
 
     def next(self) -> Any:
         if self._waiting:
-            (batch, self.filler), self.done = self._waiting.popleft(), self.done + 1
+            (batch, self.filler, self.indices), self.done = self._waiting.popleft(), self.done + 1
             return batch
         reader = self.reader
         if not reader.is_open:
@@ -178,7 +179,7 @@ class Feed:
             batch = reader.next()
             if batch is END:
                 raise ValueError("The data is empty, or was used up and cannot start again.")
-        self.done += 1
+        self.done, self.indices = self.done + 1, None if batch is END else reader.indices
         if self.length is None and reader.knows_its_end and reader.left() == 0:
             self.length = self.done
         self.filler = batch is END or batch is NO_SHARE

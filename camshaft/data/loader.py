@@ -189,6 +189,10 @@ class Pass:
                 for positions in cutter.share(span, rank, self._lengths[indices]):
                     yield Request(self._epoch, positions, [indices[position - span.start] for position in positions])
 
+    def indices(self, cutter: Cutter, span: Span, rank: int, round_number: int) -> list[int]:
+        """The dataset's indices in one of a rank's batches. Nothing is read."""
+        return list(self.requests(cutter, iter([span]), rank))[round_number].indices
+
     def _sorted_throughout(self, cutter: Cutter, spans: Iterator[Span], rank: int, lengths: Any) -> Iterator[Request]:
         """With no update to keep, all is sorted. The batches are then mixed, so that the first are a fair sample."""
         whole = cutter.span(0)

@@ -106,10 +106,12 @@ class LoaderReader(BatchReader):
 
     def next(self) -> Any:
         span = self._span or self._begin_span()
+        self.indices = None
         if span is None:
             return super().next() if self._iterator is not None else END
         if self._has_share(span, self._round):
             batch = super().next()
+            self.indices = partial(self._pass.indices, self._cutter, span, self._rank, self._round)
         else:
             batch, self.taken = NO_SHARE, self.taken + 1
         self._round += 1

@@ -4,7 +4,7 @@ import itertools
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,9 @@ from camshaft.distributed.layout import current_layout
 END: Any = object()
 #: What `next` gives for a round in which only other ranks get a batch.
 NO_SHARE: Any = object()
+
+#: Works out the dataset's indices of a batch's samples. It is None where they are not known.
+Indices = Callable[[], list[int]] | None
 
 _SECONDS_BETWEEN_MESSAGES = 5.0
 
@@ -68,6 +71,8 @@ class BatchReader:
     knows_its_end = False
     #: The samples of a window, where the reader cuts the batches to fit.
     samples: Samples | None = None
+    #: Those of the batch that `next` gave last.
+    indices: Indices = None
 
     def __init__(self, data: Any, *, ahead: bool, tracked: bool) -> None:
         self.data = data
