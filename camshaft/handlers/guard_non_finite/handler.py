@@ -1,0 +1,142 @@
+"""Keeping NaN and infinity out of the weights."""
+
+import math
+from typing import Any
+
+import torch
+
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import Attachment, Replay, Run, check_integer, check_positive, gather_json, same_on_all_ranks, warn
+
+from .diagnosis import diagnose
+from .tracer import FORWARD_FUNCTION, LOSS, Tracer
+
+
+class GuardNonFinite(Handler):
+    """Keep gradients that are not finite from the weights, and say where the first such value came from.
+
+    It replays the failed window with the same random state, and names the rank, the batch, a `Loader`'s samples,
+    and the input, weight, module, loss or backward pass. The run goes on as if there had been no replay. The
+    message is also published as an `incident`. An fp16 overflow is `MixedPrecision`'s business and does not count.
+
+    Args:
+        max_skips: how many such updates in a row to skip before raising. A skipped update's changes to buffers,
+            such as BatchNorm's statistics, are undone too.
+        replay_mb: how many MiB of a window's batches each rank may hold for a replay. 0 turns the replay off.
+        name: the key of its state in a checkpoint.
+
+    Raises:
+        FloatingPointError: from the run, before the update, once `max_skips` is used up.
+
+    >>> from camshaft import TrainStep
+    >>> model = torch.nn.Linear(1, 1)
+    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+    >>> engine.attach(GuardNonFinite()).run([(torch.tensor([[math.nan]]), torch.ones(1, 1))])  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    FloatingPointError: The gradients of step 1 are not finite. The first NaN was in the input batch[0] (row 0), ...
+    """
+
+    needs = "model"
+    claims = ("guard against non-finite gradients",)
+    shared_state = True
+    reported_metrics = ()
+    _run: Run
+    _replay: Replay
+
+    def __init__(self, max_skips: int = 0, *, name: str | None = None, replay_mb: float = 1024) -> None:
+        super().__init__(name=name)
+        check_integer("max_skips", max_skips, minimum=0)
+        check_positive("replay_mb", replay_mb, zero=True, infinite=True)
+        self.max_skips = max_skips
+        self.replay_mb = replay_mb
+        self._skips = 0
+        self._tracer: Tracer | None = None
+        #: What was found of the last fp16 overflow, unless an update has been made since.
+        self._overflow: str | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """`replay_mb` changes no result, so a resumed run may differ in it."""
+        return {"max_skips": self.max_skips}
+
+    def on_attach(self, attachment: Attachment) -> None:
+        self._run = attachment.run
+
+    @on(Events.STARTED, phase=Phase.PLACE)
+    def start(self, engine: Engine) -> None:
+        self._replay, self._overflow = Replay(self._run, most_bytes=self.replay_mb * 2**20), None
+        self._run.state.run_contexts.callback(self._replay.release)
+
+    @on(Events.STEP_STARTED, phase=Phase.FINISH)
+    def hold_first_batch(self, engine: Engine) -> None:
+        self._replay.hold()
+
+    @on(Events.ITERATION_STARTED, phase=Phase.FINISH)
+    def hold_later_batch(self, engine: Engine) -> None:
+        if self._run.state.window.batches > 1:
+            self._replay.hold()
+
+    @on(Events.FORWARD_STARTED, phase=Phase.PLACE)
+    @on(Events.FORWARD_COMPLETED, phase=Phase.FINISH)
+    def follow_replay(self, engine: Engine) -> None:
+        if self._tracer is not None:
+            self._tracer.enter_stage(FORWARD_FUNCTION if engine.last_event_name == Events.FORWARD_STARTED else LOSS)
+
+    @on(Events.GRADIENTS_READY, phase=Phase.GUARD)
+    @same_on_all_ranks
+    def guard(self, engine: Engine) -> None:
+        state = self._run.state
+        if state.window.skipped:
+            if self._is_more_than_an_overflow():
+                self._overflow = self._explain("and the loss scale cannot cure that")
+            return
+        self._overflow = None
+        if math.isfinite(state.window.gradient_norm()):
+            self._skips = 0
+            return
+        self._skips += 1
+        if self._skips > self.max_skips:
+            text = self._explain(f"for {self._skips} updates in a row" if self._skips > 1 else "")
+            raise FloatingPointError(f"{text} The weights are unharmed. To pass over such batches, raise max_skips.")
+        warn(self._explain("so the update is skipped"))
+        state.window.skip("the gradients are not finite")
+
+    def _is_more_than_an_overflow(self) -> bool:
+        """Under fp16 every NaN looks like an overflow. It is none if the loss has it, or the scale is down to 1."""
+        state, window = self._run.state, self._run.state.window
+        if not any(
+            each.offered_dtype(state.device) == torch.float16 for each in self._run.handlers_with("offered_dtype")
+        ):
+            return False
+        if math.isfinite(window.gradient_norm()):
+            return False
+        loss, scale = window.means.on_device().get("loss", 0.0), state.metrics.get(window.prefix + "loss_scale", 2)
+        return any(gather_json(state.layout, bool(scale <= 1 or not math.isfinite(loss))))
+
+    def _explain(self, consequence: str) -> str:
+        run, self._tracer = self._run, Tracer(self._run)
+        try:
+            cause, facts = diagnose(run, self._replay, self._tracer)
+        finally:
+            self._tracer = None
+        step = run.state.next_step
+        text = f"The gradients of step {step} are not finite{consequence and ', '}{consequence}. {cause}"
+        run.publish("incident", {"kind": "non_finite", "text": text, **facts}, step)
+        return text
+
+    @on(Events.OPTIMIZER_STEPPED | Events.STEP_SKIPPED, phase=Phase.SYNC)
+    def end_window(self, engine: Engine) -> None:
+        if self.max_skips and not self._run.state.window.applied:
+            self._replay.restore_buffers()
+        self._replay.release()
+
+    @on(Events.EXCEPTION_RAISED, phase=Phase.GUARD)
+    def add_cause(self, engine: Engine, error: BaseException) -> None:
+        """`MixedPrecision` gives up when the scale falls below its minimum, and knows no cause."""
+        if self._overflow is not None and isinstance(error, FloatingPointError):
+            error.add_note(self._overflow)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skips": self._skips}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._skips = state["skips"]
