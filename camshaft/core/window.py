@@ -138,15 +138,18 @@ class WindowKeeper:
 
     def process(self) -> None:
         """Train on `state.batch`, and make the update if the batch is the window's last."""
-        controller, state, window = self._controller, self._state, self.window
+        controller, window = self._controller, self.window
         if window.batches == 1:
             self.drop_gradients()
             controller.fire(Events.STEP_STARTED)
-        if self.objectives is not None:  # a copy, since listeners may change the batch in place
-            self._held.append((map_tensors(state.batch, Tensor.clone), state.filler))
-        self._train(controller.step.train_batch, state.batch)
+        self.add_gradients()
         if window.closes:
             self.update()
+
+    def add_gradients(self) -> None:
+        if self.objectives is not None:  # a copy, since listeners may change the batch in place
+            self._held.append((map_tensors(self._state.batch, Tensor.clone), self._state.filler))
+        self._train(self._controller.step.train_batch, self._state.batch)
 
     def _train(self, train_batch: Callable[[Any, Any], None], batch: Any) -> None:
         self._passes_left = None

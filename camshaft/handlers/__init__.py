@@ -13,7 +13,8 @@ from .ema import EMA
 from .ensemble_gather import EnsembleGather
 from .event_bus.handler import EventBus
 from .graceful_stop.handler import GracefulStop
-from .guard_non_finite import GuardNonFinite
+from .gradient_stats import GradientStats
+from .guard_non_finite.handler import GuardNonFinite
 from .materialize.handler import Materialize
 from .mixed_precision import MixedPrecision
 from .profile import Profile
@@ -40,6 +41,7 @@ __all__ = [
     "EnsembleGather",
     "EventBus",
     "GracefulStop",
+    "GradientStats",
     "GradientSync",
     "GuardNonFinite",
     "Materialize",

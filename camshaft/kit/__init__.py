@@ -28,6 +28,7 @@ from camshaft.kit.attachment import Attachment, rate_claims
 from camshaft.kit.evaluation import check_validation_data, scored_batches, validating
 from camshaft.kit.every import check_when
 from camshaft.kit.handler import same_on_all_ranks
+from camshaft.kit.replay import Replay
 from camshaft.kit.run import Progress, Run, run_of
 from camshaft.kit.score import Score, Scores
 from camshaft.losses.counting import call_and_count
@@ -41,6 +42,7 @@ __all__ = [
     "Means",
     "Passes",
     "Progress",
+    "Replay",
     "Run",
     "Score",
     "Scored",
