@@ -3,11 +3,13 @@
 import json
 import threading
 import time
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -24,21 +26,17 @@ _BUSY = "busy"
 
 def start_adding_up(layout: Layout, numbers: Sequence[float]) -> Callable[[], list[float]]:
     """Sum over all ranks, in one collective on the host. Returns a function that waits for the sums."""
-    vector = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    rows = vector.new_empty(layout.world_size, len(numbers))
-    # A gather takes half as many hops as gloo's all-reduce, and at this size the hops are the cost.
-    work = dist.all_gather(list(rows.unbind()), vector, group=layout.host_group(), async_op=True)
-
-    def sums() -> list[float]:
-        with blaming_the_first_failure():
-            work.wait()
-        return list(rows.numpy().sum(0).tolist())
-
-    return sums
+    wait = layout.host().start_gather(array("d", numbers).tobytes())
+    return lambda: _sums(layout, wait())
 
 
 def add_up(layout: Layout, numbers: Sequence[float]) -> list[float]:
-    return start_adding_up(layout, numbers)()
+    return _sums(layout, layout.host().gather(array("d", numbers).tobytes()))
+
+
+def _sums(layout: Layout, rows: bytearray) -> list[float]:
+    """Every rank adds the same rows in the same order, and so gets the same bits."""
+    return list(np.frombuffer(rows).reshape(layout.world_size, -1).sum(0).tolist())
 
 
 def gather_json(layout: Layout, value: Any, purpose: str = "control") -> list[Any]:
@@ -48,11 +46,8 @@ def gather_json(layout: Layout, value: Any, purpose: str = "control") -> list[An
     text, capacity = json.dumps(value).encode(), _FIRST_ROUND_BYTES
     while True:
         frame = (len(text).to_bytes(8, "little") + text)[:capacity].ljust(capacity)
-        mine = torch.frombuffer(bytearray(frame), dtype=torch.uint8)
-        rows = [torch.empty_like(mine) for _ in range(layout.world_size)]
-        with blaming_the_first_failure():
-            dist.all_gather(rows, mine, group=layout.host_group(purpose))
-        frames = [row.numpy().tobytes() for row in rows]
+        rows = layout.host(purpose).gather(frame)
+        frames = [rows[start : start + capacity] for start in range(0, len(rows), capacity)]
         needed = max(8 + int.from_bytes(frame[:8], "little") for frame in frames)
         if needed <= capacity:
             return [json.loads(frame[8:]) for frame in frames]
@@ -113,7 +108,11 @@ def copy_from_first_rank(layout: Layout, tensors: Iterable[Tensor]) -> None:
     """Overwrite each rank's tensors with the first rank's, in a few large collectives."""
 
     def broadcast(flat: Tensor) -> None:
-        dist.broadcast(flat.view(torch.uint8), src=0, group=layout.host_group() if flat.is_cpu else None)
+        if not flat.is_cpu:
+            dist.broadcast(flat.view(torch.uint8), src=0)
+            return
+        with blaming_the_first_failure():  # gloo broadcasts along a tree, over the sockets that a gather uses
+            dist.broadcast(flat.view(torch.uint8), src=0, group=layout.host_group())
 
     _in_buckets(tensors, broadcast)
 

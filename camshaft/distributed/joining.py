@@ -1,5 +1,6 @@
 """Taking this process's place among the ranks, at a run's start."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -10,6 +11,12 @@ import torch
 
 from camshaft.distributed.launch import join, launch, timed_groups
 from camshaft.distributed.layout import Layout, set_current_layout
+from camshaft.distributed.network import (
+    allow_sockets_for,
+    connecting_on_demand,
+    environment_with,
+    follow_nccls_interface,
+)
 
 
 def _planned(device: torch.device, wanted: Mapping[str, Any]) -> Layout:
@@ -32,7 +39,7 @@ def take_place(device: torch.device, wanted: Mapping[str, Any], *, synced: bool)
     """`synced` says that something keeps the replicas of the model equal."""
     place = launch()
     if place.world_size == 1:
-        return Layout()
+        return Layout(device_type=device.type)
     layout = _planned(device, wanted)
     if layout.replicas > 1 and not synced:
         raise RuntimeError(
@@ -40,11 +47,16 @@ def take_place(device: torch.device, wanted: Mapping[str, Any], *, synced: bool)
             "Attach GradientSync() or Shard(), or a handler of your own that claims Claim.SYNC_GRADIENTS."
         )
     timeout = timedelta(seconds=layout.timeout)
+    allow_sockets_for(place.world_size)
+    follow_nccls_interface()
     join(device, timeout)
     for group in timed_groups():  # an earlier run or evaluation may have made them
         group.set_timeout(timeout)
     # Both make groups on first use, which hangs unless all ranks do it together.
-    layout.host_group()
-    idist.get_world_size()
+    layout.host()
+    # In a SLURM job, ignite would take SLURM_LOCALID for the local rank, although torchrun's ranks share one.
+    os.environ["LOCAL_RANK"] = str(place.local_rank)
+    with environment_with({"SLURM_JOB_ID": None}), connecting_on_demand():
+        idist.get_world_size()
     set_current_layout(layout)
     return layout

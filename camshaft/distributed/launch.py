@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
+from camshaft.distributed.network import explaining_the_interface
+
 T = TypeVar("T")
 
 
@@ -40,7 +42,10 @@ def _from_environment() -> Launch:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        return Launch(rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size)))
+        local_rank, local_size = int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
+        if "SLURM_JOB_ID" in env and local_size * int(env.get("GROUP_WORLD_SIZE", 0)) == size:
+            local_rank = rank % local_size  # torchrun's own value, which ignite may have overwritten with SLURM's
+        return Launch(rank, size, local_rank, local_size)
     # A batch script sees SLURM_NTASKS as well, though only srun starts that many processes.
     batch_script = env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env
     if "SLURM_PROCID" in env and not batch_script:
@@ -61,7 +66,6 @@ def join(device: torch.device, timeout: timedelta) -> None:
     if device.type not in ("cpu", "cuda"):
         raise RuntimeError(f"Ranks cannot train together on {device.type}. Use ToDevice('cpu') or CUDA.")
     place = launch()
-    os.environ.setdefault("LOCAL_RANK", str(place.local_rank))  # ignite's metrics read it
     if "MASTER_ADDR" not in os.environ:
         os.environ["MASTER_ADDR"] = _first_slurm_host()
     if "MASTER_PORT" not in os.environ and "SLURM_JOB_ID" in os.environ:
@@ -71,13 +75,14 @@ def join(device: torch.device, timeout: timedelta) -> None:
     store, _, _ = next(rendezvous("env://", place.rank, place.world_size, timeout=timeout))
     # torchrun's store outlives a restart, and still holds the addresses of the dead attempt.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=PrefixStore(f"camshaft/{attempt}", store),
-        rank=place.rank,
-        world_size=place.world_size,
-        timeout=timeout,
-    )
+    with explaining_the_interface():
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=PrefixStore(f"camshaft/{attempt}", store),
+            rank=place.rank,
+            world_size=place.world_size,
+            timeout=timeout,
+        )
     timed_groups().append(dist.group.WORLD)
     atexit.register(_leave)
 

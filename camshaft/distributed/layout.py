@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import cast
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from camshaft.distributed.host import HostGroup
 from camshaft.distributed.launch import launch, made_once, timed_groups
 
 DEFAULT_TIMEOUT = 1800.0
@@ -79,11 +79,13 @@ class Layout:
 
         return made_once((self.device_type, shape, names), make)
 
+    def host(self, purpose: str = "control") -> HostGroup:
+        """All ranks on the host. Talking through it never waits for a device's queue."""
+        return made_once((purpose, self.timeout), lambda: HostGroup(timedelta(seconds=self.timeout)))
+
     def host_group(self, purpose: str = "control") -> dist.ProcessGroup:
-        """All ranks over gloo. Talking through it never waits for a device's queue."""
-        timeout = timedelta(seconds=self.timeout)
-        group = made_once((purpose, timeout), lambda: dist.new_group(backend="gloo", timeout=timeout))
-        return cast(dist.ProcessGroup, group)
+        """The same as a process group of gloo, which connects two ranks when they first talk."""
+        return self.host(purpose).group
 
 
 _current: Layout | None = None
