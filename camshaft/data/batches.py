@@ -104,7 +104,10 @@ def move(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
 
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            source = leaf.pin_memory() if non_blocking and leaf.is_cpu and not leaf.is_sparse else leaf
+            source = leaf
+            if non_blocking and leaf.is_cpu and not leaf.is_sparse:
+                leaf = _without_repeats(leaf)
+                source = leaf.pin_memory()
             result = source.to(device, dtype if leaf.is_floating_point() else None, non_blocking)
             if result is not leaf:
                 remember_source(result, leaf)
@@ -119,6 +122,12 @@ def move(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
         return leaf
 
     return map_leaves(batch, visit)
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """Pinning keeps the strides, and cannot write into those of an expanded tensor."""
+    expanded = tensor.layout == torch.strided and not tensor.is_nested and 0 in tensor.stride()
+    return tensor.clone(memory_format=torch.contiguous_format) if expanded else tensor
 
 
 def _moves_itself(value: Any) -> bool:

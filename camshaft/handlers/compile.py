@@ -1,20 +1,23 @@
 """torch.compile."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.utils.weak import WeakIdKeyDictionary
 
 from camshaft import Engine, Events, Handler, Phase, on
-from camshaft.kit import run_of
+from camshaft.kit import map_tensors, run_of
 
 
 class Compile(Handler):
     """Compile the model in place, after any sharding, so that its state keys stay the same.
 
-    Options go to `torch.compile`.
+    Options go to `torch.compile`. If they turn CUDA graphs on, as `mode="reduce-overhead"` does,
+    outputs and gradients are copied out of the graphs' memory before it is used again.
     """
 
     needs = "model"
@@ -35,9 +38,35 @@ class Compile(Handler):
         model = run_of(engine).state.model
         if self._compiled is not model:
             self._compiled = model
+            guard = _GraphMemory(model) if _uses_cuda_graphs(self.options) else None
             # adopt() puts several models in a container, which is never called.
             for module in model.children() if type(model) in (nn.ModuleDict, nn.ModuleList) else [model]:
                 _compile(module, self.options)
+                if guard is not None:
+                    module._compiled_call_impl = partial(guard.call, module._compiled_call_impl)
+
+
+def _uses_cuda_graphs(options: dict[str, Any]) -> bool:
+    return (
+        options.get("mode") in ("reduce-overhead", "max-autotune")
+        or options.get("backend") == "cudagraphs"
+        or bool((options.get("options") or {}).get("triton.cudagraphs"))
+    )
+
+
+class _GraphMemory:
+    """A call of a CUDA graph overwrites what the last one made: its outputs, and gradients that became `.grad`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._copies: Any = WeakIdKeyDictionary()
+
+    def call(self, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for parameter in self._model.parameters():
+            if type(parameter.grad) is Tensor and parameter.grad not in self._copies:  # FSDP makes its shards itself
+                parameter.grad = parameter.grad.clone()
+                self._copies[parameter.grad] = True
+        return map_tensors(compiled(*args, **kwargs), Tensor.clone)
 
 
 def _compile(model: nn.Module, options: dict[str, Any]) -> None:

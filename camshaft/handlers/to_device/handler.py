@@ -4,10 +4,22 @@ from collections.abc import MutableMapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from camshaft import Engine, Events, Handler, Phase, on
-from camshaft.kit import Attachment, Claim, Run, map_leaves, map_tensors, move, resolve_device, run_of, tensors_in, warn
+from camshaft.kit import (
+    Attachment,
+    Claim,
+    Run,
+    map_leaves,
+    map_tensors,
+    move,
+    preserved_randomness,
+    resolve_device,
+    run_of,
+    tensors_in,
+    warn,
+)
 
 from .casting import Originals, cast_module, is_narrow
 
@@ -39,6 +51,7 @@ class ToDevice(Handler):
         self._dtype_on_the_way = dtype if self._originals is None else None
         self._side_stream: torch.cuda.Stream | None = None
         self._ahead: tuple[Any, Any] | None = None
+        self._has_rnn_dropout = False
 
     def on_attach(self, attachment: Attachment) -> None:
         attachment.need_layout(device=self.device)
@@ -59,6 +72,18 @@ class ToDevice(Handler):
         for optimizer in run.state.optimizers:
             if optimizer.state:  # loading casts an optimizer's state to its parameters
                 optimizer.load_state_dict(optimizer.state_dict())
+        parts = (part for module in run.modules for part in module.modules())
+        self._has_rnn_dropout = any(isinstance(p, nn.RNNBase) and p.dropout and p.num_layers > 1 for p in parts)
+
+    @on(Events.STEP_STARTED, phase=Phase.PLACE)
+    def reseed_rnn_dropout(self, engine: Engine) -> None:
+        """cuDNN has a generator of its own for it, which cannot be saved, and is reseeded whenever torch's is set.
+
+        Setting torch's at every step keeps the masks the same with and without a resume or a validation.
+        """
+        if self._has_rnn_dropout:
+            with preserved_randomness(self.device):
+                pass
 
     @on(Events.ITERATION_STARTED | Events.VALIDATION_BATCH_READ, phase=Phase.PLACE)
     def move_batch(self, engine: Engine) -> None:
