@@ -43,7 +43,7 @@ def choose_run(uri: str, experiment: str | None, parent_run_id: str | None) -> d
     """The fields of a spool's header that say which run to log to."""
     experiment_id = None if experiment else os.environ.get("MLFLOW_EXPERIMENT_ID")
     active = None if parent_run_id else _active_run_id(uri)
-    return {
+    fields = {
         "experiment": experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME"),
         "experiment_id": experiment_id,
         "parent_run_id": parent_run_id,
@@ -51,6 +51,21 @@ def choose_run(uri: str, experiment: str | None, parent_run_id: str | None) -> d
         # Whoever opened a run with mlflow.start_run() also ends it.
         "sets_status": active is None,
     }
+    if uri.partition("://")[0] == "databricks":
+        _check_for_databricks(fields)
+    return fields
+
+
+def _check_for_databricks(fields: dict[str, Any]) -> None:
+    """It would refuse the experiment only once the sender asks, and the spool could then never be sent."""
+    name = fields["experiment"]
+    if fields["mlflow_run_id"] or fields["experiment_id"] or (fields["parent_run_id"] and not name):
+        return
+    if not (name or "").startswith("/"):
+        raise ValueError(
+            f"On Databricks an experiment's name is a path in the workspace, and {name or 'Default'!r} is none. "
+            "Name one, as in MLflowSink(experiment='/Shared/demo')."
+        )
 
 
 def _active_run_id(uri: str) -> str | None:

@@ -5,7 +5,8 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from camshaft.sinks.delivery.remote import RemoteRun
 _EXPORT_SECONDS = 1800
 _MODEL_SECONDS = 120  # for the requests around a logged model's upload
 _SLOWEST_UPLOAD = 500_000  # bytes a second
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 
 
 class Outbox:
@@ -78,18 +80,29 @@ class Outbox:
 
     def upload(self, remote: RemoteRun) -> None:
         for path in self._waiting_files():
-            with self._lifeline.working_on(str(path), seconds=path.stat().st_size / _SLOWEST_UPLOAD):
+            with self._uploading(path, seconds=path.stat().st_size / _SLOWEST_UPLOAD):
                 remote.upload(path, path.parent.relative_to(self._folder).as_posix())
             path.unlink()
             self._lifeline.progress()
         for folder in self._waiting_models():
             size = sum(path.stat().st_size for path in folder.rglob("*"))
-            with self._lifeline.working_on(str(folder), seconds=_MODEL_SECONDS + size / _SLOWEST_UPLOAD):
+            with self._uploading(folder, seconds=_MODEL_SECONDS + size / _SLOWEST_UPLOAD):
                 model_id = logged_model.send(folder, remote.client, remote.id, self._lifeline)
             if model_id is not None:
                 self._lifeline.tell("model_uri", f"models:/{model_id}")
             self._drafts.mkdir(exist_ok=True)
             shutil.rmtree(folder.replace(self._drafts / folder.name))  # so that half a model never waits
+
+    @contextmanager
+    def _uploading(self, path: Path, *, seconds: float) -> Iterator[None]:
+        """A server that passes a file on to its own store answers only when that is done, so wait for longer."""
+        usual = os.environ.get(_TIMEOUT, "120")  # MLflow's default
+        os.environ[_TIMEOUT] = str(int(usual) + int(seconds))
+        try:
+            with self._lifeline.working_on(str(path), seconds=seconds):
+                yield
+        finally:
+            os.environ[_TIMEOUT] = usual
 
     def remove(self) -> None:
         for folder in (self._folder, self._drafts, self._models):
