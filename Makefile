@@ -7,9 +7,16 @@ BIN := $(VENV)/bin
 # The tests start many processes, and each would compile all that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 # Other libraries' objects, the examples from start to end, an MLflow server with a browser, and more than two ranks.
-SLOW := tests/ecosystem tests/examples tests/sinks/test_server.py tests/distributed/test_more_ranks.py
+SLOW := tests/ecosystem tests/examples tests/sinks/test_server.py tests/distributed/test_more_ranks.py \
+	tests/distributed/test_clusters.py
+# `make gpu` installs nothing, since its machine may have no network. DEVICE=cpu rehearses it.
+DEVICE ?= cuda
+CARRIED := build/carried
+GPU_PYTHON = PYTHONPATH="$(CURDIR):$(CURDIR)/$(CARRIED):$$PYTHONPATH" timeout --kill-after=10 $(1) \
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -u
+GPU_TESTS = $(shell grep -rlE --include="test_*.py" "mark.gpu|on_each_device" tests)
 
-.PHONY: demo test test-ecosystem lint bench
+.PHONY: demo test test-ecosystem lint bench gpu carried
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/language_model.py $(ARGS)
@@ -28,6 +35,18 @@ lint: $(VENV)/.test $(VENV)/.lint
 
 bench: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+# The time limits add up to less than ten minutes. The benchmarks run also if a test fails.
+gpu:
+	$(call GPU_PYTHON,30) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
+	$(call GPU_PYTHON,370) -m pytest -v --tb=short $(if $(filter cpu,$(DEVICE)),-k cpu,-m gpu) $(GPU_TESTS) $(ARGS); \
+	tests=$$?; \
+	$(call GPU_PYTHON,160) -m tests.benchmarks --device $(DEVICE) device_step save_stall inference_cost && exit $$tests
+
+# Packages of pure Python for a GPU machine that has no network.
+carried: PACKAGES ?= pytorch-ignite
+carried:
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --upgrade --target $(CARRIED) $(PACKAGES)
 
 # torch comes first, or the range in pyproject.toml would take an untested release.
 $(VENV)/.core: pyproject.toml

@@ -22,6 +22,7 @@ from camshaft.handlers import (
     WarmupCosine,
 )
 from camshaft.storage.snapshot import Snapshot
+from tests.devices import on_each_device
 from tests.support import (
     Augmented,
     assert_same,
@@ -113,44 +114,46 @@ def test_counting_a_models_own_shifted_labels_reads_no_device_value():
     assert [count for _, count in seen] == [(y[:, 1:] != -100).sum() for _, y in batched(SAMPLES, 8)]
 
 
-@pytest.mark.gpu
-def test_cuda_never_syncs_between_reports():
-    engine = quiet_engine(token_loss, ToDevice("cuda"))
-    engine.add_event_handler(Events.STEP_STARTED(once=2), lambda: torch.cuda.set_sync_debug_mode("error"))
-    engine.add_event_handler(Events.STEP_STARTED(once=5), lambda: torch.cuda.set_sync_debug_mode("default"))
+@on_each_device
+def test_nothing_waits_for_the_device_between_reports(device):
+    on_a_wait = torch.cuda.set_sync_debug_mode if device == "cuda" else lambda mode: None
+    engine = quiet_engine(token_loss, ToDevice(device))
+    engine.add_event_handler(Events.STEP_STARTED(once=2), lambda: on_a_wait("error"))
+    engine.add_event_handler(Events.STEP_STARTED(once=5), lambda: on_a_wait("default"))
     try:
         assert engine.run(batched(SAMPLES, 4)).step == 5
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        on_a_wait("default")
 
 
-@pytest.mark.gpu
-def test_batches_are_pinned_and_copied_ahead_on_a_side_stream(monkeypatch):
-    copies, to = [], torch.Tensor.to
+@on_each_device
+def test_batches_are_pinned_and_copied_ahead_on_a_side_stream(device, monkeypatch):
+    copies, to, on_gpu = [], torch.Tensor.to, device == "cuda"
 
     def noting(tensor, *args, **kwargs):
         result = to(tensor, *args, **kwargs)
-        if tensor.is_cpu and result.is_cuda and tensor.ndim == 3:
-            copies.append((tensor.is_pinned(), torch.cuda.current_stream() != torch.cuda.default_stream()))
+        if tensor.is_cpu and result.device.type == device and tensor.shape == (2, 6, 4):
+            copies.append((tensor.is_pinned(), on_gpu and torch.cuda.current_stream() != torch.cuda.default_stream()))
         return result
 
     monkeypatch.setattr(torch.Tensor, "to", noting)
     samples = token_samples(8)
-    engine, model = token_engine(ToDevice("cuda"), Accumulate(2))
+    engine, model = token_engine(ToDevice(device), Accumulate(2))
     engine.run(batched(samples, 2))
-    assert copies == [(True, False)] + [(True, True)] * 3
+    assert copies == [(on_gpu, False)] + [(on_gpu, on_gpu)] * 3
     assert_same(model.cpu(), plain_tokens(batched(samples, 4)), 1e-12)
 
 
-@pytest.mark.gpu
-def test_snapshots_use_pinned_buffers():
-    snapshot, tensor = Snapshot(0, {}), torch.rand(1000, device="cuda")
+@on_each_device
+def test_snapshots_use_pinned_buffers(device):
+    snapshot, tensor = Snapshot(0, {}), torch.rand(1000, device=device)
     snapshot.add("model", {"w": tensor})
     snapshot.finish()
-    assert snapshot.tensors["model"]["w"].is_pinned() and torch.equal(snapshot.tensors["model"]["w"], tensor.cpu())
+    kept = snapshot.tensors["model"]["w"]
+    assert kept.is_pinned() == (device == "cuda") and torch.equal(kept, tensor.cpu())
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 def test_a_resume_is_exact_while_reading_ahead(device):
     class ReadsAhead(ToDevice):
         def on_attach(self, attachment):

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from camshaft.checks.devices import check_devices
 from camshaft.data.batches import move
 from camshaft.ensemble.scores import crps
+from tests.devices import on_each_device
 
 GLOBAL = torch.ones(4)
 
@@ -226,14 +227,15 @@ def test_no_false_alarm(name):
     assert report.ok, report
 
 
-@pytest.mark.gpu
+@on_each_device
 @pytest.mark.parametrize("name", [*FAULTS, *SOUND])
-def test_verdict_matches_a_real_gpu(name):
+def test_verdict_matches_a_real_gpu(name, device):
+    """On a CPU every case runs, so what fails on a GPU fails because of the device."""
     case = FAULTS[name][0] if name in FAULTS else SOUND[name]
-    batch = move(make_batch(), torch.device("cuda"))
+    batch = move(make_batch(), torch.device(device))
     try:
-        case(Model().cuda(), batch["x"], batch)
+        case(Model().to(device), batch["x"], batch)
         ran = True
     except (RuntimeError, TypeError, IndexError):
         ran = False
-    assert check(case).ok == ran
+    assert ran == (device == "cpu" or check(case).ok)

@@ -78,10 +78,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def environment(**more):
+def environment(*, gpus=False, **more):
+    """Without `gpus` a job sees none, or "auto" would put two ranks on a machine's only one."""
     return {
         **os.environ,
-        "PYTHONPATH": str(ROOT),
+        **({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         **more,
     }
@@ -94,8 +96,9 @@ def torchrun_command(*arguments, ranks=2, port=None):
 
 def torchrun(*arguments, ranks=2, cwd=None, timeout=280):
     command = torchrun_command(*arguments, ranks=ranks)
+    env = environment(gpus=any(str(argument).startswith("cuda") for argument in arguments))
     with subprocess.Popen(
-        command, cwd=cwd, env=environment(), text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as job:
         try:
             output, _ = job.communicate(timeout=timeout)

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -79,10 +78,3 @@ def test_a_batch_script_without_srun_is_one_process(monkeypatch):
     for name, value in {"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "ENVIRONMENT": "BATCH"}.items():
         monkeypatch.setenv(name, value)
     assert launch().world_size == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("strategy", ["ddp", "shard"])
-def test_nccl_on_all_gpus(strategy):
-    result = torchrun("-m", "tests.distributed.gpu_job", strategy, ranks=torch.cuda.device_count())
-    assert result.returncode == 0, result.stdout

@@ -22,6 +22,7 @@ from camshaft import (
 )
 from camshaft.handlers import EMA, Checkpoint, Materialize, Schedule, Seed, ToDevice, Validate
 from camshaft.handlers.materialize import stand_ins
+from tests.devices import on_each_device
 from tests.support import assert_same, batched, plain_training, record, stop_at, token_loss, token_samples, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:camshaft")
@@ -303,11 +304,11 @@ def test_slips_are_refused():
         engine.run(BATCHES)
 
 
-@pytest.mark.gpu
-def test_on_a_gpu_the_values_follow_the_seed_and_train_as_in_a_plain_loop():
-    values = started(model := on_meta(), Materialize(), Seed(0), ToDevice("cuda"))
-    assert all(value.is_cuda for value in values.values()) and model.second.weight is model.first.weight
-    engine_of(model := on_meta(), Materialize(), Seed(0), ToDevice("cuda")).run(BATCHES)
+@on_each_device
+def test_on_a_device_the_values_follow_the_seed_and_train_as_in_a_plain_loop(device):
+    values = started(model := on_meta(), Materialize(), Seed(0), ToDevice(device))
+    assert all(value.device.type == device for value in values.values()) and model.second.weight is model.first.weight
+    engine_of(model := on_meta(), Materialize(), Seed(0), ToDevice(device)).run(BATCHES)
     plain = twin_of({key: value.cpu() for key, value in values.items()})
     assert_same(model.cpu(), plain_training(plain, torch.optim.AdamW(plain.parameters(), lr=0.05), BATCHES), 1e-8)
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from camshaft import Engine, Events, TrainStep, adopt
 from camshaft.handlers import Accumulate, Compile, MixedPrecision, Recompute, ToDevice
+from tests.devices import on_each_device
 from tests.support import assert_same, batched, plain_training, record, token_loss, token_samples
 from tests.two_players import gan, samples
 
@@ -151,6 +152,6 @@ def test_bad_layers_are_refused(layers, message):
         engine_of(Blocks(), Recompute(layers))
 
 
-@pytest.mark.gpu
-def test_on_a_gpu_the_dropout_masks_are_drawn_again():
-    assert_same(trained(ToDevice("cuda"), Recompute(Block)), trained(ToDevice("cuda")), 1e-6)
+@on_each_device
+def test_on_a_device_the_dropout_masks_are_drawn_again(device):
+    assert_same(trained(ToDevice(device), Recompute(Block)), trained(ToDevice(device)), 1e-6)

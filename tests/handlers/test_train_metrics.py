@@ -29,6 +29,7 @@ from camshaft.handlers import (
     Validate,
 )
 from camshaft.handlers.validate import held, train_metrics
+from tests.devices import on_each_device
 from tests.distributed.cases_metrics import Total
 from tests.distributed.cases_train_metrics import SAMPLES, assert_reports, classifier, every_kind, plain_reports
 from tests.steps.test_alternate import weight_steps
@@ -275,11 +276,11 @@ def test_sums_on_the_device_are_read_only_at_the_report():
     assert device.reads > reads[-1]
 
 
-@pytest.mark.gpu
-def test_cuda_resumes_between_reports():
+@on_each_device
+def test_a_device_resumes_between_reports(device):
     sink = Recorder()
     for stop in (2, 99):
-        engine = classifier(ToDevice("cuda"), TrainMetrics(every_kind()), Accumulate(2), Checkpoint("run"))
+        engine = classifier(ToDevice(device), TrainMetrics(every_kind()), Accumulate(2), Checkpoint("run"))
         stop_at(engine.attach(EventBus(sink)), stop)
         engine.run(BATCHES)
     assert_reports(reports(sink), plain_reports(8, Every(epochs=1)))

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from camshaft import Loader, evaluate, predict
 from camshaft.handlers import MixedPrecision, ToDevice
+from tests.devices import on_each_device
 from tests.inference.sources import SOURCES
 from tests.support import batched, token_model, token_samples
 
@@ -179,8 +180,8 @@ def test_an_option_of_the_wrong_kind_is_refused_by_name(option):
         predict(nn.Identity(), [ROWS], **{option: 3})
 
 
-@pytest.mark.gpu
-def test_outputs_come_to_the_host_and_the_model_comes_back():
+@on_each_device
+def test_outputs_come_to_the_host_and_the_model_comes_back(device):
     model = nn.Linear(2, 3)
-    outputs = predict(model, Loader(ROWS, 3), handlers=[ToDevice("cuda")])
+    outputs = predict(model, Loader(ROWS, 3), handlers=[ToDevice(device)])
     torch.testing.assert_close(outputs, model(ROWS).detach())

@@ -56,7 +56,7 @@ class GradientSync(Replicas):
     def distribute(self, engine: Engine) -> None:
         run = run_of(engine)
         state = run.state
-        if state.layout.replicas == 1:
+        if state.layout.replicas < self._fewest_ranks:
             return
         if self._state is not state:
             start_equal(run)

@@ -40,6 +40,8 @@ class Replicas(Handler):
     """The base of `GradientSync` and `Shard`."""
 
     claims = (Claim.SYNC_GRADIENTS,)
+    #: With fewer ranks there is nothing to sync. Tests lower it, so that one GPU can drive DDP and FSDP over NCCL.
+    _fewest_ranks = 2
 
     def __init__(self, *, uneven: str, broadcast_buffers: bool, check: bool, timeout: float, name: str | None) -> None:
         super().__init__(name=name)

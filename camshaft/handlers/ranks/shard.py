@@ -103,7 +103,7 @@ class Shard(Replicas):
             if name == "forward" or not any(inspect.ismethod(getattr(root, str(name), None)) for root in self._roots):
                 hint = suggest(name, (known for root in self._roots for known in dir(root) if known != "forward"))
                 raise ValueError(f"methods names {name!r}, which is none of the model's methods beside forward.{hint}")
-        if launch().world_size > 1:
+        if launch().world_size >= self._fewest_ranks:
             attachment.claim(Claim.PLACE_MODEL)
         if self.hybrid:
             attachment.need_layout(shard_size="node" if self.hybrid is True else self.hybrid)
@@ -124,9 +124,9 @@ class Shard(Replicas):
     def shard(self, engine: Engine) -> None:
         run = run_of(engine)
         state, layout = run.state, run.state.layout
-        if layout.world_size == 1 and self.cpu_offload:
+        if layout.world_size < self._fewest_ranks and self.cpu_offload:
             notify("Shard does nothing in one process, so nothing is offloaded.")
-        if layout.world_size == 1 or all(isinstance(root, FSDPModule) for root in self._roots):
+        if layout.world_size < self._fewest_ranks or all(isinstance(root, FSDPModule) for root in self._roots):
             return
         embeddings = [part for part in state.model.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
         if any(embedding.sparse and embedding.weight.requires_grad for embedding in embeddings):
