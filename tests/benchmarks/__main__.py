@@ -17,6 +17,7 @@ sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
 MODULES = {
     **dict.fromkeys(["small_step", "logging_cost", "counting_cost"], "small_step"),
     "language_step": "language_step",
+    "device_step": "device_step",
     **dict.fromkeys(["two_ranks", "rank_memory"], "ranks"),
     **dict.fromkeys(["save_stall", "save_growth", "loader_resume"], "saving"),
     "inference_cost": "inference",

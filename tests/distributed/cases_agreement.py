@@ -106,7 +106,7 @@ def one_reduction_and_one_small_collective_a_step(kind):
     engine.add_event_handler(Events.STEP_STARTED(once=4), lambda: profiler.stop())
     engine.run(wrap(own_data()))
     calls = Counter(event.name for event in profiler.events() if event.name.startswith("c10d::"))
-    assert calls == {"c10d::allreduce_": 2, "c10d::allgather_": 2 * small}, calls
+    assert calls == {"c10d::allreduce_": 2, "c10d::send": 2 * small, "c10d::recv_": 2 * small}, calls
 
 
 @case(2)

@@ -159,7 +159,7 @@ def only_an_unmarked_listener_costs_a_collective():
         engine.add_event_handler(Events.STEP_STARTED(once=2), lambda: profiler.start())
         engine.add_event_handler(Events.STEP_STARTED(once=3), lambda: profiler.stop())
         engine.run(own_data()[:4])
-        return Counter(event.name for event in profiler.events())["c10d::allgather_"]
+        return Counter(event.name for event in profiler.events())["c10d::send"]
 
     copies = copy_of_the_handlers(f"rank{rank()}")
     found = (

@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel
 
 from camshaft import Engine, Loader, Loss, TrainStep
+from camshaft.distributed.host import HostGroup
 from camshaft.ensemble import RolloutStep
 from camshaft.handlers import EnsembleGather, GradientSync, TensorParallel, Validate, ValidationSet
 from tests.distributed.harness import case, rank, world
@@ -139,9 +140,9 @@ def sums_travel_in_place_of_predictions():
         "stock": tm.MetricCollection([tm.Accuracy("multiclass", num_classes=2000)]),
         "calibration": tm.CalibrationError("multiclass", num_classes=2000),
     }
-    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
+    with mock.patch.object(HostGroup, "gather", autospec=True, side_effect=HostGroup.gather) as gather:
         validated(own(batches), metrics)
-    assert 0 < sum(call.args[1].nbytes for call in gather.call_args_list) < batches[0][0].nbytes / 2
+    assert 0 < sum(len(call.args[1]) for call in gather.call_args_list) < batches[0][0].nbytes / 2
 
 
 @case(2, forgotten=None, mean="mean", product=lambda states: states.prod(0))

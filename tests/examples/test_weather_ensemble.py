@@ -9,6 +9,8 @@ import pytest
 import scoringrules
 import torch
 
+from tests.distributed.harness import environment
+
 xarray = pytest.importorskip("xarray")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -170,7 +172,9 @@ def test_lorenz96_on_two_ranks_under_torchrun_reaches_mlflow(example):
 
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    subprocess.run([*launcher, EXAMPLES / "weather_ensemble.py", "--steps", "2"], check=True, timeout=200)
+    subprocess.run(
+        [*launcher, EXAMPLES / "weather_ensemble.py", "--steps", "2"], check=True, timeout=200, env=environment()
+    )
     client = MlflowClient(f"sqlite:///{Path('mlflow.db').absolute()}")
     (run,) = client.search_runs([client.get_experiment_by_name("weather").experiment_id])
     assert run.data.metrics["test/crps"] == reported("runs/weather", "test")[0]["test/crps"]

@@ -9,8 +9,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, cast
 
-import torch.distributed as dist
-
 from camshaft import Engine, Events, Every, Handler, Phase, on
 from camshaft.kit import Attachment, Run, Score, check_choice, check_when, local_path, notify, plain_numbers, warn
 from camshaft.storage.choosing import choose, on_first_rank, settle
@@ -104,7 +102,7 @@ class Checkpoint(Handler):
             raise CheckpointError("A checkpoint can be made only between windows. Call request_save() instead.")
         if state.layout.world_size > 1:
             try:
-                dist.monitored_barrier(state.layout.host_group("on demand"), _WAIT_FOR_OTHER_RANKS)
+                state.layout.host("on demand").gather(b"\0", _WAIT_FOR_OTHER_RANKS)
             except RuntimeError as error:
                 raise CheckpointError("Not every rank called save(). From one rank, call request_save().") from error
         with ExitStack() as stack:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from camshaft import State
@@ -45,7 +44,7 @@ class Exchange:
         longest = max((header[1] for header in headers if header), default=0)
         rows = [data] * len(headers)
         if longest and len(headers) > 1:
-            rows = [data.new_empty(longest) for _ in headers]
             padded = torch.nn.functional.pad(data, (0, longest - len(data)))
-            dist.all_gather(rows, padded, group=self.layout.host_group())
+            gathered = torch.frombuffer(self.layout.host().gather(padded.numpy().data), dtype=torch.uint8)
+            rows = list(gathered.split(longest))
         return [(header[0], row) for header, row in zip(headers, rows, strict=True) if header]
