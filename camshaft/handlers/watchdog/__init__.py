@@ -1,0 +1,1 @@
+"""Saying where a run hangs."""

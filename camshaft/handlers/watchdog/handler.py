@@ -1,0 +1,122 @@
+"""Saying where a run hangs."""
+
+from typing import Any
+
+from camshaft import Engine, Events, Handler, Phase, on
+from camshaft.kit import check_flags, check_positive, run_of, same_on_all_ranks
+
+from . import lateness
+from .processes import dumping_stacks, file_in_memory
+from .sentry import PLACE_BYTES
+from .trail import Trail
+from .watch import Watch
+
+_POINTS = {
+    Events.ITERATION_STARTED.name: lateness.BATCH,
+    Events.FORWARD_STARTED.name: lateness.FORWARD,
+    Events.BACKWARD_STARTED.name: lateness.BACKWARD,
+}
+
+
+class Watchdog(Handler):
+    """When the run makes no progress, say which rank the others wait for, where it is, and with what stack.
+
+    The message goes to standard error, and to the bus as an `incident`. Slow validation, saving, compiling and
+    replay of data are progress. On several ranks, the first also puts `watchdog/slowest_rank` and
+    `watchdog/wait_seconds` in the metrics.
+
+    Args:
+        seconds: How long the run may go without progress. Until its first iteration has ended, it has three times
+            as long. Keep it well below the `timeout` of `GradientSync` or `Shard`.
+        abort: After the message, end the process on every rank with status 124, so that the launcher can restart
+            the job from its last checkpoint. Otherwise the run goes on waiting.
+        name: The handler's label in messages.
+
+    Raises:
+        ValueError: If `seconds` is not a finite number above 0.
+        TypeError: If `abort` is not a flag.
+
+    >>> Engine(lambda engine, batch: batch).attach(Watchdog(600)).run([1, 2]).iteration
+    2
+    """
+
+    claims = ("watch for hangs",)
+    reported_metrics = ("watchdog/slowest_rank", "watchdog/wait_seconds")
+    _trail: Trail | None = None
+    _arrivals: lateness.Arrivals
+    _watch: Watch
+
+    def __init__(self, seconds: float = 300, *, abort: bool = False, name: str | None = None) -> None:
+        super().__init__(name=name)
+        check_positive("seconds", seconds)
+        check_flags(abort=abort)
+        self.seconds = seconds
+        self.abort = abort
+
+    def settings(self) -> dict[str, Any]:
+        """How a job is watched does not bear on its result, and may differ between the starts of one run."""
+        return {}
+
+    @on(Events.STARTED, phase=Phase.PARTITION)  # the first phase in which the ranks have met
+    def watch(self, engine: Engine) -> None:
+        run = run_of(engine)
+        if not run.is_active:  # the model is only being put in place
+            if not run.state.optimizers:
+                raise ValueError(f"{self.name} would do nothing in evaluate or predict. Leave it out.")
+            return
+        contexts = run.state.run_contexts
+        places = contexts.enter_context(file_in_memory(PLACE_BYTES))
+        self._trail, self._arrivals = Trail(places), lateness.Arrivals()
+        contexts.callback(self._trail.close)
+        contexts.callback(setattr, self, "_trail", None)
+        contexts.enter_context(dumping_stacks())
+        self._watch = Watch(run, self._trail, self._arrivals, float(self.seconds), abort=bool(self.abort))
+        contexts.enter_context(self._watch.running(places))
+
+    @on(Events.STARTED, phase=Phase.FINISH)  # listeners of STARTED may add others
+    def follow_listeners(self, engine: Engine) -> None:
+        run = run_of(engine)
+        if self._trail is not None:
+            run.state.run_contexts.enter_context(run.around_listeners(self._trail.around))
+            self._trail.pass_event(Events.STARTED)
+
+    @on(Events.EPOCH_STARTED | Events.GET_BATCH_STARTED | Events.GET_BATCH_COMPLETED, phase=Phase.FINISH)
+    @on(Events.ITERATION_STARTED | Events.FORWARD_STARTED | Events.FORWARD_COMPLETED, phase=Phase.FINISH)
+    @on(Events.BACKWARD_STARTED | Events.BACKWARD_COMPLETED | Events.OPTIMIZER_STEPPED, phase=Phase.FINISH)
+    @on(Events.EPOCH_COMPLETED | Events.RUN_ENDING, phase=Phase.FINISH)
+    @same_on_all_ranks
+    def pass_event(self, engine: Engine) -> None:
+        if self._trail is not None and self._trail.inside:
+            event = self._trail.inside[-1].event  # `last_event_name` may be that of an event which a listener fired
+            self._trail.pass_event(event)
+            if (point := _POINTS.get(event.name)) is not None:
+                self._arrivals.reach(point)
+
+    @on(Events.EXCEPTION_RAISED, phase=Phase.PLACE)
+    def pass_failure(self, engine: Engine, error: BaseException) -> None:
+        if self._trail is not None:
+            self._trail.pass_event(Events.EXCEPTION_RAISED)
+
+    @on(Events.GRADIENTS_READY, phase=Phase.PLACE)
+    @same_on_all_ranks
+    def reach_the_exchange(self, engine: Engine) -> None:
+        if self._trail is not None:
+            self._arrivals.reach(lateness.GRADIENTS)
+
+    @on(Events.GRADIENTS_READY, phase=Phase.FINISH)
+    @same_on_all_ranks
+    def leave_the_exchange(self, engine: Engine) -> None:
+        if self._trail is not None:
+            self._trail.pass_event(Events.GRADIENTS_READY)
+            self._arrivals.end_window()
+
+    @on(Events.ITERATION_COMPLETED, phase=Phase.PLACE)
+    def end_iteration(self, engine: Engine) -> None:
+        if self._trail is None:
+            return
+        self._trail.pass_event(Events.ITERATION_COMPLETED)
+        if self._trail.is_starting:
+            self._trail.is_starting = False
+            self._watch.beat()  # so that the sentry knows of the shorter limit
+        while self._watch.slowest:
+            run_of(engine).state.metrics.update(zip(self.reported_metrics, self._watch.slowest.pop(0), strict=True))
