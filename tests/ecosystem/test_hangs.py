@@ -67,7 +67,7 @@ def stuck_spawned_worker(job):
 
 def silent_stopped(job):
     aborted(job, 1, "wait for rank 1, which is silent")
-    assert f"It is {IN_THE_TRAP}." in printed(job, "Rank 1 was stopped by a signal", 1)
+    assert "Its latest event is FORWARD_STARTED." in printed(job, "Rank 1 was stopped by a signal", 1)
 
 
 def silent_locked(job):
@@ -78,7 +78,7 @@ def silent_locked(job):
 def locked_alone(job, rank=0):
     assert status(job, rank) == -signal.SIGKILL
     errors = read(job / f"errors{rank}")
-    assert f"holds Python's lock. It is {IN_THE_TRAP}." in errors and "in deadlock" in errors
+    assert "holds Python's lock. Its latest event is FORWARD_STARTED." in errors and "in spring" in errors
 
 
 def locked_for_a_while(job):
@@ -86,7 +86,7 @@ def locked_for_a_while(job):
     (job / "release").touch()
     assert status(job) == 0
     hang, end = incidents(job)
-    assert IN_THE_TRAP in hang["text"] and end["kind"] == "hang_ended"
+    assert "in wait_within_c" in hang["text"] and end["kind"] == "hang_ended"
 
 
 def frozen_host_of_the_store(job):

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
@@ -56,6 +57,22 @@ def test_a_hang_in_a_handler_is_told_and_so_is_its_end(capfd):
     assert "It is in \\x1b[2JUp.upload, a listener of OPTIMIZER_STEPPED, at step 3." in hang["text"]
     errors = capfd.readouterr().err
     assert hang["text"] in errors and end["text"] in errors and model.w.item() == -4
+
+
+@pytest.mark.parametrize("event", [Events.VALIDATION_STARTED, Events.VALIDATION_FORWARD_STARTED(once=4)])
+def test_a_listener_within_another_is_named_with_it(event):
+    engine, _ = weight_engine(Watchdog(0.2), Validate(BATCHES[:1]), incidents := Incidents())
+    engine.add_event_handler(event, partial(incidents.hang_until_told))
+    engine.run(BATCHES)
+    assert f"in Incidents.hang_until_told, a listener of {event.name}, within Validate." in incidents.hang["text"]
+
+
+def test_a_function_that_is_no_listener_is_not_taken_for_one():
+    engine, model = weight_engine(Watchdog(0.2), incidents := Incidents())
+    engine.add_event_handler(Events.FORWARD_STARTED, lambda: None)
+    model.register_forward_hook(lambda *_: incidents.hang_until_told())
+    engine.run(BATCHES)
+    assert "It is in the forward pass, after FORWARD_STARTED, at step 0." in incidents.hang["text"]
 
 
 def test_a_hang_that_ends_in_an_error_has_not_healed():

@@ -7,15 +7,9 @@ from camshaft.kit import check_flags, check_positive, run_of, same_on_all_ranks
 
 from . import lateness
 from .processes import dumping_stacks, file_in_memory
-from .sentry import PLACE_BYTES
+from .sentry import EVENT_BYTES
 from .trail import Trail
 from .watch import Watch
-
-_POINTS = {
-    Events.ITERATION_STARTED.name: lateness.BATCH,
-    Events.FORWARD_STARTED.name: lateness.FORWARD,
-    Events.BACKWARD_STARTED.name: lateness.BACKWARD,
-}
 
 
 class Watchdog(Handler):
@@ -43,7 +37,6 @@ class Watchdog(Handler):
     claims = ("watch for hangs",)
     reported_metrics = ("watchdog/slowest_rank", "watchdog/wait_seconds")
     _trail: Trail | None = None
-    _arrivals: lateness.Arrivals
     _watch: Watch
 
     def __init__(self, seconds: float = 300, *, abort: bool = False, name: str | None = None) -> None:
@@ -52,6 +45,7 @@ class Watchdog(Handler):
         check_flags(abort=abort)
         self.seconds = seconds
         self.abort = abort
+        self._arrivals = lateness.Arrivals()
 
     def settings(self) -> dict[str, Any]:
         """How a job is watched does not bear on its result, and may differ between the starts of one run."""
@@ -65,56 +59,59 @@ class Watchdog(Handler):
                 raise ValueError(f"{self.name} would do nothing in evaluate or predict. Leave it out.")
             return
         contexts = run.state.run_contexts
-        places = contexts.enter_context(file_in_memory(PLACE_BYTES))
-        self._trail, self._arrivals = Trail(places), lateness.Arrivals()
+        events = contexts.enter_context(file_in_memory(EVENT_BYTES))
+        self._trail, self._arrivals = Trail(events), lateness.Arrivals()
         contexts.callback(self._trail.close)
         contexts.callback(setattr, self, "_trail", None)
         contexts.enter_context(dumping_stacks())
         self._watch = Watch(run, self._trail, self._arrivals, float(self.seconds), abort=bool(self.abort))
-        contexts.enter_context(self._watch.running(places))
+        contexts.enter_context(self._watch.running(events))
 
-    @on(Events.STARTED, phase=Phase.FINISH)  # listeners of STARTED may add others
-    def follow_listeners(self, engine: Engine) -> None:
-        run = run_of(engine)
-        if self._trail is not None:
-            run.state.run_contexts.enter_context(run.around_listeners(self._trail.around))
-            self._trail.pass_event(Events.STARTED)
-
-    @on(Events.EPOCH_STARTED | Events.GET_BATCH_STARTED | Events.GET_BATCH_COMPLETED, phase=Phase.FINISH)
-    @on(Events.ITERATION_STARTED | Events.FORWARD_STARTED | Events.FORWARD_COMPLETED, phase=Phase.FINISH)
-    @on(Events.BACKWARD_STARTED | Events.BACKWARD_COMPLETED | Events.OPTIMIZER_STEPPED, phase=Phase.FINISH)
-    @on(Events.EPOCH_COMPLETED | Events.RUN_ENDING, phase=Phase.FINISH)
+    @on(Events.EPOCH_STARTED | Events.GET_BATCH_STARTED | Events.GET_BATCH_COMPLETED, phase=Phase.PLACE)
+    @on(Events.FORWARD_STARTED | Events.FORWARD_COMPLETED | Events.BACKWARD_STARTED, phase=Phase.PLACE)
+    @on(Events.BACKWARD_COMPLETED | Events.OPTIMIZER_STEPPED | Events.EPOCH_COMPLETED, phase=Phase.PLACE)
+    @on(Events.RUN_ENDING | Events.COMPLETED, phase=Phase.PLACE)
     @same_on_all_ranks
-    def pass_event(self, engine: Engine) -> None:
-        if self._trail is not None and self._trail.inside:
-            event = self._trail.inside[-1].event  # `last_event_name` may be that of an event which a listener fired
-            self._trail.pass_event(event)
-            if (point := _POINTS.get(event.name)) is not None:
-                self._arrivals.reach(point)
+    def begin_event(self, engine: Engine) -> None:
+        if self._trail is not None:
+            self._trail.begin(engine.last_event_name)
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.PLACE)
-    def pass_failure(self, engine: Engine, error: BaseException) -> None:
+    def begin_failing(self, engine: Engine, error: BaseException) -> None:
         if self._trail is not None:
-            self._trail.pass_event(Events.EXCEPTION_RAISED)
+            self._trail.begin(Events.EXCEPTION_RAISED)
+
+    @on(Events.ITERATION_STARTED, phase=Phase.PLACE)
+    def begin_iteration(self, engine: Engine) -> None:
+        if self._trail is not None:
+            self._trail.begin(Events.ITERATION_STARTED)
+            self._arrivals.reach(lateness.BATCH)
+
+    @on(Events.FORWARD_STARTED, phase=Phase.FINISH)
+    def reach_the_forward_pass(self, engine: Engine) -> None:
+        self._arrivals.reach(lateness.FORWARD)
+
+    @on(Events.BACKWARD_STARTED, phase=Phase.FINISH)
+    def reach_the_backward_pass(self, engine: Engine) -> None:
+        self._arrivals.reach(lateness.BACKWARD)
 
     @on(Events.GRADIENTS_READY, phase=Phase.PLACE)
     @same_on_all_ranks
     def reach_the_exchange(self, engine: Engine) -> None:
         if self._trail is not None:
+            self._trail.begin(Events.GRADIENTS_READY)
             self._arrivals.reach(lateness.GRADIENTS)
 
     @on(Events.GRADIENTS_READY, phase=Phase.FINISH)
     @same_on_all_ranks
     def leave_the_exchange(self, engine: Engine) -> None:
-        if self._trail is not None:
-            self._trail.pass_event(Events.GRADIENTS_READY)
-            self._arrivals.end_window()
+        self._arrivals.end_window()
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.PLACE)
     def end_iteration(self, engine: Engine) -> None:
         if self._trail is None:
             return
-        self._trail.pass_event(Events.ITERATION_COMPLETED)
+        self._trail.begin(Events.ITERATION_COMPLETED)
         if self._trail.is_starting:
             self._trail.is_starting = False
             self._watch.beat()  # so that the sentry knows of the shorter limit

@@ -104,8 +104,8 @@ def file_in_memory(size: int) -> Iterator[int]:
 class Sentry:
     """This rank's end of the pipes to the process of `sentry.guard`, which is given the arguments."""
 
-    def __init__(self, places: int, subject: str, seconds: float, tick: float, kill_after: float) -> None:
-        arguments = os.getpid(), places, _dump_file(os.getpid())[1], subject, seconds, tick, kill_after
+    def __init__(self, events: int, subject: str, seconds: float, tick: float, kill_after: float) -> None:
+        arguments = os.getpid(), events, _dump_file(os.getpid())[1], subject, seconds, tick, kill_after
         # The sentry inherits the mask, and so outlives a signal to the whole job. Ctrl-Z still suspends it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGTSTP})
         try:
@@ -113,7 +113,7 @@ class Sentry:
                 [sys.executable, "-I", "-S", sentry.__file__, *map(str, arguments)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                pass_fds=[places],
+                pass_fds=[events],
                 bufsize=0,
             )
         finally:

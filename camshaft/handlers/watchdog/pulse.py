@@ -47,9 +47,10 @@ class Pulse:
         now, trail = time.monotonic(), self._trail
         self.clock, self._taken = self.clock + min(now - self._taken, 2 * self.tick), now
         stack = Stack(trail.thread)
-        signs = trail.calls, noted_progress(), stack.iterations()
-        is_paused = self._run.engine.last_event_name is Events.INTERRUPT
-        if (signs != self._signs and not self.has_failed) or is_paused:
+        latest_event = self._run.engine.last_event_name
+        listeners = [frame and frame.f_code for frame, _ in stack.listeners(latest_event)]
+        signs = trail.position, listeners, noted_progress(), stack.iterations()
+        if (signs != self._signs and not self.has_failed) or latest_event is Events.INTERRUPT:
             self._signs, self._advanced_at, self.alive_at = signs, self.clock, self.clock
             return
         stalled = self.clock - self._advanced_at
@@ -57,15 +58,15 @@ class Pulse:
             self.alive_at = self.clock
 
     def _works_long(self, stack: Stack) -> bool:
-        is_ending = self.has_failed or self._trail.event == Events.RUN_ENDING
+        is_ending = self.has_failed or self._trail.event in (Events.RUN_ENDING, Events.COMPLETED)
         is_delivering = is_ending and stack.is_within("camshaft.sinks.")
         return is_delivering or stacks.is_saving_or_loading(stack) or stacks.is_compiling()
 
     def report(self) -> Report:
         trail = self._trail
-        stack, place = Stack(trail.thread), trail.place
-        if not trail.position and not trail.inside and (label := stack.listener_of_started(self._run)):
-            place = f"in {label}, a listener of STARTED"
+        stack = Stack(trail.thread)
+        listeners = [stacks.described(*each) for each in reversed(stack.listeners(self._run.engine.last_event_name))]
+        place = f"in {', within '.join(listeners)}" if listeners else trail.work
         texts = [f"stack, most recent call last:\n{stack.text()}"]
         if (writer := stacks.writing_thread()) is not None:
             texts.append(f"checkpoint writer, most recent call last:\n{writer.text()}")

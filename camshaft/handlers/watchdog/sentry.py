@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 
-PLACE_BYTES = 256
+EVENT_BYTES = 32
 #: It makes a process write its stacks to a file. A process that knows nothing of that ignores it.
 DUMP = signal.SIGURG
 #: The exit status after `abort`. It is that of the `timeout` command.
@@ -59,12 +59,12 @@ def _tell_of_the_lock(process: int, path: str, subject: str, place: str, seconds
     # Any thread may hold the lock, apart from one that is waiting in the threading module.
     threads = [frames for frames in threads_of(process, path) if frames and 'threading.py"' not in frames[-1]]
     stacks = "".join("\nOne of its threads, most recent call last:\n" + "\n".join(frames) for frames in threads)
-    text = f"{subject} has been silent for {seconds:.0f} s, since a C call holds Python's lock. It is {place}.{stacks}"
+    text = f"{subject} has been silent for {seconds:.0f} s, since a C call holds Python's lock. {place}{stacks}"
     say(text)
     os.write(1, text.encode(errors="replace")[:60_000])  # for the bus, in case the call returns
 
 
-def guard(process: int, places: int, path: str, subject: str, seconds: float, tick: float, kill_after: float) -> None:
+def guard(process: int, events: int, path: str, subject: str, seconds: float, tick: float, kill_after: float) -> None:
     """Each byte from the rank says how many times `seconds` it may be silent."""
     stopped = locked = 0.0
     limit, has_spoken, last = float("inf"), False, time.monotonic()
@@ -80,11 +80,11 @@ def guard(process: int, places: int, path: str, subject: str, seconds: float, ti
         # A rank that is stopped is never killed from here, since someone may mean to continue it.
         stopped, locked = (stopped + passed, locked) if _is_stopped(process) else (stopped, locked + passed)
         if not has_spoken and max(stopped, locked) >= limit:
-            has_spoken, place = True, os.pread(places, PLACE_BYTES, 0).decode(errors="ignore").rstrip()
+            has_spoken, place = True, f"Its latest event is {os.pread(events, EVENT_BYTES, 0).decode().rstrip()}."
             if locked >= limit:
                 _tell_of_the_lock(process, path, subject, place, locked)
             else:
-                say(f"{subject} was stopped by a signal {stopped:.0f} s ago. It is {place}.")
+                say(f"{subject} was stopped by a signal {stopped:.0f} s ago. {place}")
         if locked >= limit + kill_after and os.getppid() == process:
             say(f"{subject} is killed, since abort=True.")
             try:

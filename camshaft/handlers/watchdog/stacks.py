@@ -6,10 +6,11 @@ import threading
 from collections.abc import Iterator
 from enum import IntEnum
 from types import FrameType
+from typing import Any
 
 from ignite.engine import Engine as IgniteEngine
 
-from camshaft.kit import Run
+from camshaft import Handler
 
 _COLLECTIVES = ("camshaft.distributed.", "torch.distributed.", "torch.nn.parallel.", "ignite.distributed.")
 #: Calls that wait for other ranks under DDP or NCCL, and may as well be stuck by themselves.
@@ -17,7 +18,8 @@ _PASSES = ("torch.autograd.", "torch.cuda.")
 #: Frames that say nothing of what is waited for.
 _PLUMBING = ("threading.", "contextlib.", "torch._ops.")
 _COMPILERS = ("torch._dynamo.convert_frame.", "torch._inductor.compile_fx.")
-_LOOPS = ("ignite.engine.engine.", "camshaft.core.engine.")
+_OUR_FIRING, _IGNITES_ENGINE = "camshaft.compat.listeners.", "ignite.engine.engine."
+_LOOPS = (_IGNITES_ENGINE, "camshaft.core.engine.")
 _MOST_FRAMES = 60
 
 
@@ -52,22 +54,37 @@ class Stack:
         owners = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "run"]
         return [owner.state.iteration for owner in owners if isinstance(owner, IgniteEngine)]
 
-    def listener_of_started(self, run: Run) -> str | None:
-        """The listeners of an event that is firing cannot be wrapped, so they are looked for among the frames."""
-        labels = {each.label: each.handler for each in run.listeners() if getattr(each.event, "name", "") == "STARTED"}
-        for frame in reversed(self._frames):
-            code = frame.f_code
-            for label, handler in labels.items():
-                if handler is None and label == code.co_qualname:
-                    return label
-                if handler and label == f"{handler.name}.{code.co_name}" and frame.f_locals.get("self") is handler:
-                    return label
-        return None
+    def listeners(self, latest_event: Any) -> list[tuple[FrameType | None, Any]]:
+        """Each listener that is under way, with its event, from the outermost inwards. One in C has no frame.
+
+        Wrapping every listener would tell the same, and would take about 1% of a 20 ms step.
+        """
+        found: list[tuple[FrameType | None, Any]] = []
+        event = None
+        for frame, module in zip(reversed(self._frames), reversed(self._modules), strict=True):
+            if module not in (_OUR_FIRING, _IGNITES_ENGINE):
+                found += [] if event is None else [(frame, event)]
+                event = None
+            elif names := {"event", "event_name"}.intersection(frame.f_code.co_varnames[: frame.f_code.co_argcount]):
+                event = frame.f_locals.get(names.pop())
+            elif module == _OUR_FIRING and event is None:  # the listeners of one event are being called one by one
+                event = latest_event
+        return found if event is None else [*found, (None, event)]
 
     def text(self) -> str:
         """With no lines of source, since the disk that holds them may be what hangs."""
         frames = reversed(self._frames[:_MOST_FRAMES])
         return "\n".join(f'  File "{f.f_code.co_filename}", line {f.f_lineno} in {f.f_code.co_name}' for f in frames)
+
+
+def described(listener: FrameType | None, event: Any) -> str:
+    of_event = f"a listener of {getattr(event, 'name', event)}"
+    if listener is None:
+        return of_event
+    code, owner = listener.f_code, listener.f_locals.get("self")
+    if isinstance(owner, Handler) and code.co_varnames[:1] == ("self",):
+        return f"{owner.name}.{code.co_name}, {of_event}"
+    return f"{code.co_qualname}, {of_event}"
 
 
 def _innermost_frames() -> dict[int, FrameType]:

@@ -50,12 +50,12 @@ class Watch:
         self.slowest: list[tuple[int, float]] = []
 
     @contextmanager
-    def running(self, places: int) -> Iterator[None]:
+    def running(self, events: int) -> Iterator[None]:
         pulse, process = self._pulse, os.getpid()
         subject = f"Rank {self._rank}" if self._store else "The run"
         # The other ranks get the time to reach their verdict, and to publish it.
         kill_after = (3 * pulse.grace if self._store else 0.0) if self._abort else float("inf")
-        self._sentry = processes.Sentry(places, subject, pulse.seconds, pulse.tick, kill_after)
+        self._sentry = processes.Sentry(events, subject, pulse.seconds, pulse.tick, kill_after)
         self.beat()
         talker = _started(self._talk) if self._store else None
         threads = [_started(lambda: self._keep_time(talker)), _started(self._keep_beating)]
