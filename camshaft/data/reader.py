@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from camshaft.common.progress import note_progress
 from camshaft.data import inspection, randomness
 from camshaft.data.batches import host_checksum
 from camshaft.data.loader import Loader
@@ -158,6 +159,7 @@ class BatchReader:
 
     def _read(self) -> Any:
         assert self._iterator is not None
+        note_progress()  # a replay fires no event
         if not self._isolated:
             return next(self._iterator, END)
         with self._drawing():

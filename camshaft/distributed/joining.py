@@ -10,6 +10,7 @@ import torch
 
 from camshaft.distributed.launch import join, launch, timed_groups
 from camshaft.distributed.layout import Layout, set_current_layout
+from camshaft.distributed.roll_call import begin_a_new_list
 
 
 def _planned(device: torch.device, wanted: Mapping[str, Any]) -> Layout:
@@ -41,6 +42,7 @@ def take_place(device: torch.device, wanted: Mapping[str, Any], *, synced: bool)
         )
     timeout = timedelta(seconds=layout.timeout)
     join(device, timeout)
+    begin_a_new_list()
     for group in timed_groups():  # an earlier run or evaluation may have made them
         group.set_timeout(timeout)
     # Both make groups on first use, which hangs unless all ranks do it together.

@@ -28,6 +28,7 @@ from .to_device.handler import ToDevice
 from .validate.handler import Validate, ValidationSet
 from .validate.train_metrics import TrainMetrics
 from .warmup_cosine import WarmupCosine
+from .watchdog.handler import Watchdog
 
 __all__ = [
     "EMA",
@@ -56,4 +57,5 @@ __all__ = [
     "Validate",
     "ValidationSet",
     "WarmupCosine",
+    "Watchdog",
 ]

@@ -9,6 +9,7 @@ from camshaft.common.numbers import plain_numbers
 from camshaft.common.optimizers import needs_closure, set_rate
 from camshaft.common.options import check_choice, check_flags, check_integer, check_positive, suggest
 from camshaft.common.paths import local_path
+from camshaft.common.progress import note_progress, noted_progress
 from camshaft.common.settings import plain_settings
 from camshaft.common.versions import versions
 from camshaft.compat.listeners import Listener
@@ -69,6 +70,8 @@ __all__ = [
     "move",
     "named_parameters",
     "needs_closure",
+    "note_progress",
+    "noted_progress",
     "notify",
     "one_warning",
     "plain_numbers",
