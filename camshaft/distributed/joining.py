@@ -17,6 +17,7 @@ from camshaft.distributed.network import (
     environment_with,
     follow_nccls_interface,
 )
+from camshaft.distributed.roll_call import begin_a_new_list
 
 
 def _planned(device: torch.device, wanted: Mapping[str, Any]) -> Layout:
@@ -50,6 +51,7 @@ def take_place(device: torch.device, wanted: Mapping[str, Any], *, synced: bool)
     allow_sockets_for(place.world_size)
     follow_nccls_interface()
     join(device, timeout)
+    begin_a_new_list()
     for group in timed_groups():  # an earlier run or evaluation may have made them
         group.set_timeout(timeout)
     # Both make groups on first use, which hangs unless all ranks do it together.

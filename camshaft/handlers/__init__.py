@@ -29,6 +29,7 @@ from .to_device.handler import ToDevice
 from .validate.handler import Validate, ValidationSet
 from .validate.train_metrics import TrainMetrics
 from .warmup_cosine import WarmupCosine
+from .watchdog.handler import Watchdog
 
 __all__ = [
     "EMA",
@@ -58,4 +59,5 @@ __all__ = [
     "Validate",
     "ValidationSet",
     "WarmupCosine",
+    "Watchdog",
 ]

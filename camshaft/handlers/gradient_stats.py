@@ -133,7 +133,8 @@ class GradientStats(Handler):
         squares.index_put_(tuple(torch.tensor(cells, device="cpu").T), own, accumulate=True)
         if is_sharded and state.layout.world_size > 1:
             # Each of a weight's n parts is on as many ranks as any other, so n times their mean is their sum.
-            average_over_ranks([squares], state.layout.host_group())
+            squares = squares.to(state.layout.device_type)  # too long for the host, which gathers every rank's row
+            average_over_ranks([squares])
         return list(layers), squares
 
     def _layer_of(self, parameter: str) -> str:

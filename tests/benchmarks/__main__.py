@@ -31,6 +31,7 @@ MODULES = {
     "start_memory": "large",
     "adapter_size": "adapters",
     "memory_estimate": "estimates",
+    "watchdog_cost": "watchdog",
     "kills": "kills",
     "sharded_kills": "sharded_kills",
 }
