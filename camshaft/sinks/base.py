@@ -18,6 +18,7 @@ class Message:
     | `training_metrics` | numbers from `state.metrics` that were set between two reports; those of `TrainMetrics` |
     | `validation` | the validation metrics |
     | `checkpoint` | `path`, `score`, `best` |
+    | `incident` | `kind`, `text`, `count` and any further numbers: a skip, a rollback, a hang, a restart |
     | `run_ended` | `status`, `reason`, `urgent` |
 
     Any other topic is the user's, and its values are what `EventBus.publish` takes. A vector or a matrix
@@ -34,7 +35,8 @@ class Sink:
     """Where messages go. Override `receive`.
 
     Each run sends `run_started` first and `run_ended` last, whatever happens between them, so
-    open and close resources there. Only the first rank's sinks receive anything.
+    open and close resources there. Only the first rank's sinks receive anything. An `incident`
+    may come on another thread, but never while `receive` is still at work on a message.
     """
 
     def receive(self, message: Message) -> None:

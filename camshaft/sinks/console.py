@@ -10,6 +10,7 @@ from camshaft.common.credentials import scrub
 from camshaft.common.notices import printable
 from camshaft.common.options import check_positive
 from camshaft.sinks.base import Message, Sink
+from camshaft.sinks.incidents import is_incident
 from camshaft.sinks.values import is_figure, shape_of
 
 _ENDINGS = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "stopped"}
@@ -19,7 +20,7 @@ class ConsoleSink(Sink):
     """A progress bar with the time left, or plain lines when `stream` is no terminal.
 
     Training reports show at most once in `min_seconds`, and always the first and the last.
-    Results and saves get a line each. `stream` is standard output by default.
+    Results, saves and incidents get a line each. `stream` is standard output by default.
     """
 
     def __init__(self, stream: TextIO | None = None, *, min_seconds: float = 0.5) -> None:
@@ -50,6 +51,10 @@ class ConsoleSink(Sink):
             self._end(message)
         elif message.topic == "params":
             self._total = None if message.values.get("total_steps") == "unknown" else self._total
+        elif is_incident(message.topic, message.values):
+            self._show_progress()
+            kind, text = _one_line(message.values["kind"]), scrub(message.values["text"])
+            self._print(f"{self._position(message.step)}  {kind}: {text}")
         else:
             self._show_progress()
             saved = message.topic == "checkpoint"

@@ -17,6 +17,7 @@ from camshaft.common.notices import notify
 from camshaft.common.paths import local_path
 from camshaft.sinks.appender import Appender
 from camshaft.sinks.base import Message, Sink
+from camshaft.sinks.incidents import identity, is_incident
 from camshaft.sinks.pictures import draw_matrix
 from camshaft.sinks.values import file_name, is_figure, read_file, render, shape_of
 
@@ -26,9 +27,9 @@ _METRIC_TOPICS = ("training_step", "training_metrics", "validation")
 class JsonlSink(Sink):
     """Writes one JSON object a line: `topic`, `step`, `time` and the message's values by name.
 
-    A resumed run first cuts the lines after its step, so no step is there twice. Another run's
-    file is set aside as `metrics.1.jsonl`, `metrics.2.jsonl` and so on. JSON has no non-finite
-    numbers, so they are written as "NaN", "Infinity" and "-Infinity", which `float` reads.
+    A resumed run first cuts the lines after its step, so no step is there twice. Incidents stay,
+    each once. Another run's file is set aside as `metrics.1.jsonl`, `metrics.2.jsonl` and so on.
+    JSON has no non-finite numbers, so they are written as "NaN", "Infinity" and "-Infinity", which `float` reads.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -39,6 +40,7 @@ class JsonlSink(Sink):
         self._first_step = 0
         #: By topic and name: the latest step and value that the file had when the run resumed.
         self._recorded: dict[tuple[str, str], tuple[int, Any]] = {}
+        self._incidents: set[str] = set()
 
     def receive(self, message: Message) -> None:
         values = message.values
@@ -49,6 +51,8 @@ class JsonlSink(Sink):
             values = {k: v for k, v in values.items() if not self._is_repeat(message, k)}
             if not values:
                 return
+        elif is_incident(message.topic, values) and self._has_incident(message):
+            return
         if self._file is None:
             raise RuntimeError("JsonlSink got a message outside a run. Send run_started first.")
         try:
@@ -66,9 +70,12 @@ class JsonlSink(Sink):
         step, value = self._recorded.get((message.topic, name), (None, None))
         return step == message.step and (message.topic == "training_step" or value == _plain(message.values[name]))
 
+    def _has_incident(self, message: Message) -> bool:
+        return identity(message.step, message.time, _plain(message.values)) in self._incidents
+
     def _open(self, start: Message) -> None:
         self._close()
-        self._first_step, self._recorded = start.step, {}
+        self._first_step, self._recorded, self._incidents = start.step, {}, set()
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if self.path.is_file() and self.path.stat().st_size:
@@ -87,7 +94,7 @@ class JsonlSink(Sink):
         own = start.values.get("run_id") if start.values.get("resumed") and not rewound_from else None
         ids = _run_ids(path)
         if own and ids[-1:] == [own]:
-            self._cut_after(path, start.step)
+            self._cut_after(path, start.step, own=True)
             return
         names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
         aside = next(name for name in names if not os.path.lexists(name))
@@ -100,14 +107,17 @@ class JsonlSink(Sink):
             os.rename(mine, path)
         else:
             return
-        self._cut_after(path, start.step)
+        self._cut_after(path, start.step, own=bool(own))
 
-    def _cut_after(self, path: Path, step: int) -> None:
+    def _cut_after(self, path: Path, step: int, *, own: bool) -> None:
         # The lines that stay are mostly one stretch from the start, which needs no copy.
         stretch, scattered = 0, []
         offset = 0
         for end, line in _whole_lines(path):
-            if line and line["step"] <= step:
+            # What ended the last attempt, such as a hang, lies after its last checkpoint.
+            if stays := own and is_incident(line.get("topic", ""), line):
+                self._incidents.add(identity(line["step"], line.get("time", 0), line))
+            if stays or (line and line["step"] <= step):
                 if offset == stretch:
                     stretch = end
                 else:  # a checkpoint is reported when its write ends, among later steps

@@ -4,6 +4,7 @@ from typing import Any
 
 from camshaft.common.credentials import scrub
 from camshaft.sinks.base import Message, Sink
+from camshaft.sinks.incidents import named_values
 
 _OWN_COLUMNS = ("run_id", "step", "time")
 
@@ -42,6 +43,6 @@ class MemorySink(Sink):
         elif message.topic not in ("params", "checkpoint"):
             blank = {"run_id": self._run_id, "step": message.step, "time": message.time}
             row = self._runs[self._run_id].setdefault(message.step, blank)
-            for name, value in message.values.items():
+            for name, value in named_values(message).items():
                 column = f"{message.topic}/{name}" if name in _OWN_COLUMNS else name
                 row[column] = scrub(value) if isinstance(value, str) else value

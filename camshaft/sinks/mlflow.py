@@ -16,11 +16,12 @@ from camshaft.kit import Run
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.delivery import destination, process
 from camshaft.sinks.delivery.spool import DEFAULT_SPOOL, SpoolWriter
+from camshaft.sinks.incidents import PREFIX, identity, is_incident, named_values
 from camshaft.sinks.model.recipe import Recipe
 from camshaft.sinks.model.source import check_factory
 from camshaft.sinks.provenance import GitQuery, source_tags
 from camshaft.sinks.system import SystemMonitor
-from camshaft.sinks.values import sort_values, step_path
+from camshaft.sinks.values import encodable, sort_values, step_path
 
 _CHORE_SECONDS = 1.0
 _SAMPLE_SECONDS = 10.0
@@ -205,12 +206,15 @@ class _Run:
         # Of two values at one step, MLflow shows the one with the later time.
         self._time = max(message.time, self._time + _TICK_SECONDS) if message.step == self._step else message.time
         self._step = message.step
+        if is_incident(message.topic, message.values):
+            self._add_incident(message)
+            return  # it may come from a thread that must not wait for the chores
         if message.topic == "params":
             self._spool.add_settings("params", message.step, scrub_settings(message.values))
         elif message.topic == "checkpoint":
             self._add_checkpoint(message)
         elif not self._spool.add_numbers(message.step, self._time, message.values):
-            self._add_mixed(message)
+            self._add_mixed(message.step, message.values)
         if message.topic == "validation":
             self._validated.update(map(str, message.values))
         if message.time >= self._next_chores:
@@ -258,9 +262,15 @@ class _Run:
             tags["camshaft.checkpoint.best_score"] = str(score)
         self._spool.add_settings("tags", message.step, tags)
 
-    def _add_mixed(self, message: Message) -> None:
-        contents = sort_values(message.values)
-        self._spool.add_numbers(message.step, self._time, contents.numbers)
+    def _add_incident(self, message: Message) -> None:
+        values = dict(named_values(message))
+        text = encodable(scrub(values.pop(f"{PREFIX}{message.values['kind']}.text")))
+        self._spool.add_file(f"{PREFIX}{identity(message.step, message.time, message.values)}.txt", text.encode())
+        self._add_mixed(message.step, values)
+
+    def _add_mixed(self, step: int, values: Mapping[str, Any]) -> None:
+        contents = sort_values(values)
+        self._spool.add_numbers(step, self._time, contents.numbers)
         files = {
             "figures": {name: ("png", png) for name, png in contents.figures.items()},
             "text": {name: ("txt", scrub(text).encode()) for name, text in contents.texts.items()},
@@ -270,7 +280,7 @@ class _Run:
         }
         for folder, by_name in files.items():
             for name, (suffix, data) in by_name.items():
-                self._spool.add_file(f"{folder}/{step_path(name, message.step, suffix)}", data)
+                self._spool.add_file(f"{folder}/{step_path(name, step, suffix)}", data)
 
     def _model(self, trained: bool) -> str | None:
         if self._log_model is None:

@@ -10,6 +10,7 @@ from camshaft.common.credentials import scrub, scrub_settings
 from camshaft.common.options import import_extra
 from camshaft.common.paths import local_path
 from camshaft.sinks.base import Message, Sink
+from camshaft.sinks.incidents import named_values
 from camshaft.sinks.values import encodable, file_name, sort_values, step_path
 
 
@@ -39,6 +40,8 @@ class TensorBoardSink(Sink):
                 self._close()
         else:
             self._add_values(message)
+            if message.topic == "incident":  # the process may be about to end
+                self._writer.flush()
 
     def _open(self, start: Message) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -58,7 +61,7 @@ class TensorBoardSink(Sink):
             writer.close()
 
     def _add_values(self, message: Message) -> None:
-        contents = sort_values(message.values)
+        contents = sort_values(named_values(message))
         for name, number in contents.numbers.items():
             self._writer.add_scalar(encodable(name), number, message.step, message.time)
         for name, text in contents.texts.items():

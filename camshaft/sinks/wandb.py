@@ -13,6 +13,7 @@ from camshaft.common.notices import notify
 from camshaft.common.options import import_extra
 from camshaft.common.paths import local_path
 from camshaft.sinks.base import Message, Sink
+from camshaft.sinks.incidents import named_values
 from camshaft.sinks.values import encodable, sort_values, step_path
 
 # W&B's own step must grow with each call and across resumes, or it drops the values. Ours is a metric.
@@ -72,7 +73,7 @@ class WandbSink(Sink):
         self._run.define_metric("*", step_metric=_AXIS)
 
     def _log(self, message: Message) -> None:
-        contents = sort_values(message.values)
+        contents = sort_values(named_values(message))
         row: dict[str, Any] = dict(contents.numbers)
         for name, counts in contents.histograms.items():
             bins = (counts, [i - 0.5 for i in range(len(counts) + 1)])

@@ -1,6 +1,5 @@
 """The bridge from a run to whatever watches it."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
@@ -8,18 +7,18 @@ from typing import Any, cast
 from ignite.engine import Engine as IgniteEngine
 
 from camshaft import Engine, Events, Every, Handler, Phase, on
-from camshaft.kit import Attachment, Means, Run, Scores, check_when, run_of, same_on_all_ranks, warn
+from camshaft.kit import Attachment, Means, Run, Scores, check_when, run_of, same_on_all_ranks
 from camshaft.sinks import Message, Sink
+from camshaft.sinks.incidents import is_incident
 
 from .dispatch import Dispatcher
 from .divergence import DivergenceCheck
 from .evaluators import Evaluators
-from .published import for_sinks
-from .summary import first_update, introduction, optimizer_options, outcome
+from .incidents import Incidents
+from .published import for_sinks, showable
+from .summary import first_update, introduction, optimizer_options, outcome, running_average
 from .uneven import end_with_own_share
 from .unreported import Unreported
-
-_SMOOTHING = 0.98
 
 
 class EventBus(Handler):
@@ -27,6 +26,7 @@ class EventBus(Handler):
 
     `training_step` comes on the schedule `when`, with the mean loss over all ranks' targets since
     the last report. A number in `state.metrics` is sent once, under the step in which it was set.
+    Skips, restarts and whatever is published as an `incident` are sent at once, from any thread.
     A sink or subscriber that raises is reported once, and training goes on.
 
     >>> bus = EventBus()
@@ -54,6 +54,7 @@ class EventBus(Handler):
         self._batch_known = False
         self._unreported = Unreported()
         self._evaluators = Evaluators()
+        self._incidents = Incidents()
         self._unshowable: set[str] = set()
         #: What sinks have learnt of the model. It is saved, since a resumed run may have no batch left to show it.
         self._model_notes: dict[str, Any] = {}
@@ -66,7 +67,7 @@ class EventBus(Handler):
 
     def subscribe(self, topic: str, fn: Callable[[Message], Any]) -> None:
         """Call `fn(message)` for each message of a topic, or of all with "*"."""
-        self._dispatcher.subscribers.setdefault(topic, []).append(fn)
+        self._dispatcher.subscribe(topic, fn)
 
     def publish(self, topic: str, values: Mapping[str, Any]) -> None:
         """Send values to the sinks at the current step, also before or after the run.
@@ -81,12 +82,16 @@ class EventBus(Handler):
         """
         if topic in ("run_started", "run_ended", "checkpoint") or not isinstance(values, Mapping):
             raise ValueError("publish takes a topic of your own and a dict, such as publish('test', {'test/f1': 0.9}).")
-        run = self._run
         shown = {name: for_sinks(name, value) for name, value in values.items()}
-        message = Message(topic, run.state.step if run else 0, shown)
+        self._send_now(topic, self._run.state.step if self._run else 0, shown)
+
+    def _send_now(self, topic: str, step: int, values: dict[str, Any]) -> None:
+        run, message, send = self._run, Message(topic, step, values), self._dispatcher.send
+        if is_incident(topic, values):
+            message, send = self._incidents.counted(step, values), self._dispatcher.send_from_any_thread
         reopens = run is not None and not run.is_active and not self._dispatcher.is_open
         if run is None or not reopens or self._last_ending is None:
-            self._dispatcher.send(message)
+            send(message)
             return
         self._start(run, {**self._last_start, "resumed": True, "rewound_from": None, "resumed_from": None})
         self._dispatcher.send(message)
@@ -122,16 +127,12 @@ class EventBus(Handler):
         self._run = attachment.run
 
     def on_publish(self, topic: str, step: int, values: Mapping[str, Any]) -> None:
-        """Take what another handler publishes. It is sent with the next report."""
-        shown = {}
-        for name, value in values.items():
-            try:
-                shown[name] = for_sinks(name, value)
-            except TypeError as error:  # a metric that cannot be logged must not end the run
-                if name not in self._unshowable:
-                    self._unshowable.add(name)
-                    warn(f"{error} It is left out of the sinks.")
-        self._queue.append(Message(topic, step, shown))
+        """Take what another handler publishes. An incident is sent at once, and the rest with the next report."""
+        shown = showable(values, self._unshowable)
+        if is_incident(topic, shown):
+            self._send_now(topic, step, shown)
+        else:
+            self._queue.append(Message(topic, step, shown))
 
     @on(Events.STARTED, phase=Phase.SEED)
     def find_evaluators(self, engine: Engine) -> None:
@@ -161,6 +162,13 @@ class EventBus(Handler):
             if hasattr(type(sink), "watch_model"):
                 run.state.run_contexts.enter_context(cast(Any, sink).watch_model(run, self._model_notes))
         run.state.run_contexts.enter_context(self._reporting(run))
+        if restart := self._incidents.start(run):
+            self._dispatcher.send(restart)
+
+    @on(Events.STEP_SKIPPED, phase=Phase.REPORT)
+    def tell_of_skip(self, engine: Engine) -> None:
+        if skip := self._incidents.skip(run_of(engine).state):
+            self._dispatcher.send(skip)
 
     @contextmanager
     def _reporting(self, run: Run) -> Iterator[None]:
@@ -174,7 +182,7 @@ class EventBus(Handler):
 
     def _stop(self, run: Run, values: dict[str, Any]) -> None:
         self._options_at_stop = optimizer_options(run.state)
-        self._queue += self._unreported.take_final()
+        self._queue += self._unreported.take_final() + self._incidents.take_last_skip()
         self._end(run, values)
 
     def _start(self, run: Run, values: dict[str, Any]) -> None:
@@ -241,19 +249,13 @@ class EventBus(Handler):
         for name, mean in self._losses.over_ranks(state.layout).items():
             values["train/" + name] = mean
         if "train/loss" in values:
-            values["train/loss_avg"] = self._running_average(values["train/loss"])
+            values["train/loss_avg"] = running_average(self._smoothed, values["train/loss"], self._steps)
+        self._incidents.add_to_report(state, values)
         earlier = self._unreported.move_into(values)
         self._queue.insert(0, Message("training_step", state.step, values))
         if earlier:
             self._queue[:0] = earlier
         self._losses, self._steps = Means(), 0
-
-    def _running_average(self, loss: float) -> float:
-        if not math.isfinite(loss):  # it shows in this report, but would stay in the sums for good
-            return loss
-        (total, weight), kept = self._smoothed, _SMOOTHING**self._steps
-        total, weight = self._smoothed = [kept * total + (1 - kept) * loss, kept * weight + (1 - kept)]
-        return total / weight
 
     @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.REPORT)
     @on(Events.RUN_ENDING, phase=Phase.REPORT)
@@ -268,17 +270,19 @@ class EventBus(Handler):
         return {
             "losses": self._losses.totals(),
             "steps": self._steps,
-            "smoothed": self._smoothed,
+            "smoothed": list(self._smoothed),
             "unreported": self._unreported.saved(),
             "evaluators": self._evaluators.saved(),
+            "incidents": self._incidents.saved(),
             "model_notes": self._model_notes,
             "options": self._options,
             "options_at_stop": optimizer_options(run.state) if run else self._options_at_stop,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._losses, self._steps, self._smoothed = Means(state["losses"]), state["steps"], state["smoothed"]
+        self._losses, self._steps, self._smoothed = Means(state["losses"]), state["steps"], list(state["smoothed"])
         self._unreported.load(state.get("unreported", {}))
         self._evaluators.load(state.get("evaluators", {}))
+        self._incidents.load(state.get("incidents", {}))
         self._model_notes.update(state.get("model_notes", {}))
         self._options, self._options_at_stop = state.get("options", {}), state.get("options_at_stop", {})

@@ -42,6 +42,19 @@ def for_sinks(name: str, value: Any) -> Any:
     return _plain(name, value)
 
 
+def showable(values: Mapping[str, Any], refused: set[str]) -> dict[str, Any]:
+    """Return a handler's values for the sinks. One that cannot be shown is named once, and must not end the run."""
+    shown = {}
+    for name, value in values.items():
+        try:
+            shown[name] = for_sinks(name, value)
+        except TypeError as error:
+            if name not in refused:
+                refused.add(name)
+                warn(f"{error} It is left out of the sinks.")
+    return shown
+
+
 def _plain(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         items = [_plain(name, item) for item in value]

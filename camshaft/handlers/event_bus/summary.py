@@ -1,5 +1,6 @@
 """A run put into plain values: its settings, its metrics and how it ended."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, cast
@@ -9,6 +10,7 @@ from camshaft.kit import Run, plain_settings, unwrapped, versions
 
 #: What OneCycleLR and CyclicLR keep in the optimizer's groups.
 _CYCLE_OPTIONS = ("max_lr", "min_lr", "base_momentum", "max_momentum")
+_SMOOTHING = 0.98
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 
 
@@ -72,6 +74,15 @@ def first_update(state: State, introduced: Mapping[str, Any]) -> dict[str, Any]:
     if state.total_steps is None and introduced["total_steps"] is not None:  # the step accumulates by itself
         params["total_steps"] = "unknown"
     return params
+
+
+def running_average(sums: list[float], loss: float, steps: int) -> float:
+    """Add the mean loss of some steps to `sums`, which are a total and its weight, and return the average."""
+    if not math.isfinite(loss):  # it shows in this report, but would stay in the sums for good
+        return loss
+    (total, weight), kept = sums, _SMOOTHING**steps
+    total, weight = sums[:] = [kept * total + (1 - kept) * loss, kept * weight + (1 - kept)]
+    return total / weight
 
 
 def outcome(run: Run, error: BaseException | None, non_finite: str | None = None) -> dict[str, Any]:

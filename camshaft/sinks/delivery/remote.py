@@ -13,9 +13,11 @@ from mlflow.entities import Metric, Param, RunTag
 from camshaft.sinks.delivery.lifeline import Lifeline
 from camshaft.sinks.delivery.reader import Point
 from camshaft.sinks.delivery.store import RUN_TAG, open_run
+from camshaft.sinks.incidents import NEVER_REPEATED, PREFIX
 from camshaft.sinks.values import encodable, file_name, fingerprint
 
 _ATTEMPT_TAG = "camshaft.attempt_started"
+_TALLIED = {PREFIX + kind for kind in NEVER_REPEATED}
 _LONGEST_KEY = 220  # of MLflow's 250; the rest is for our prefixes and suffixes
 _LONGEST_VALUE = {"params": 6000, "tags": 8000}
 _SETTINGS_PER_REQUEST = 10  # long values in wide characters must stay under a megabyte
@@ -52,6 +54,7 @@ class RemoteRun:
         self._sets_status = header.get("sets_status", True) and not self.superseded
         self._latest: dict[str, Metric] = {}
         self._recorded: dict[str, set[int]] = {}
+        self._tallies: dict[str, dict[int, float]] = {}
         # A run that the user hands us may hold another training's steps, which are no repeats of ours.
         continues = header.get("resumed") and not header.get("rewound_from")
         if not header.get("mlflow_run_id") or continues or self.superseded:
@@ -105,7 +108,8 @@ class RemoteRun:
 
     def send(self, points: list[Point]) -> None:
         metrics = [Metric(self._key(name), value, milliseconds, step) for name, value, milliseconds, step in points]
-        metrics = [metric for metric in metrics if self._is_new(metric)]
+        tallied = [new for metric in metrics if metric.key in _TALLIED for new in self._tally(metric)]
+        metrics = [metric for metric in metrics if metric.key not in _TALLIED and self._is_new(metric)] + tallied
         params = [Param(key, value) for key, value in self._new_params.items()]
         tags = [RunTag(key, value) for key, value in self._new_tags.items()]
         for start in range(0, max(len(params), len(tags)), _SETTINGS_PER_REQUEST):
@@ -122,6 +126,17 @@ class RemoteRun:
         if key != name:
             self._set_tag(f"camshaft.name_of.{key}", encodable(name)[: _LONGEST_VALUE["tags"]], 0)
         return key
+
+    def _tally(self, metric: Metric) -> list[Metric]:
+        """A resumed run knows of no hang or restart after its checkpoint, so their count goes on from the store's."""
+        key, time = metric.key, metric.timestamp
+        if key not in self._tallies:
+            self._tallies[key] = {m.timestamp: m.value for m in self.client.get_metric_history(self.id, key)}
+        counts = self._tallies[key]
+        if time in counts:
+            return []
+        counts[time] = max(metric.value, 1 + max((n for earlier, n in counts.items() if earlier < time), default=0))
+        return [Metric(key, counts[time], time, metric.step)]
 
     def _is_new(self, metric: Metric) -> bool:
         key, step, latest = metric.key, metric.step, self._latest.get(metric.key)
