@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, cast
 
+from torch.nn.parameter import is_lazy
+
 from camshaft import Engine, State
 from camshaft.kit import Run, plain_settings, unwrapped, versions
 
@@ -39,7 +41,8 @@ def _settings(run: Run) -> dict[str, Any]:
     settings |= {name: getattr(state, name) for name in ("max_steps", "max_epochs", "max_iters")}
     if state.optimizers:
         settings["model"] = type(unwrapped(state.model)).__name__
-        settings["model.parameters"] = sum(parameter.numel() for parameter in state.model.parameters())
+        if not any(map(is_lazy, state.model.parameters())):  # a lazy module has no size before its first batch
+            settings["model.parameters"] = sum(parameter.numel() for parameter in state.model.parameters())
         settings["loss"] = state.loss_fn
     for handler in run.handlers:
         settings |= {f"{handler.name}.{option}": value for option, value in handler.settings().items()}
