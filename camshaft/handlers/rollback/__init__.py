@@ -1,0 +1,1 @@
+"""Going back to the last good state after a spike."""

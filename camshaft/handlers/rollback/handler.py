@@ -1,0 +1,236 @@
+"""Healing a run whose loss has spiked."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from camshaft import Engine, Events, Every, Handler, Phase, on
+from camshaft.kit import Attachment, Run, check_integer, check_when, notify, same_on_all_ranks, warn
+
+from .contents import Contents, Copy
+from .curves import Unread
+from .judge import Alarm, Judge
+
+_MOST_UNREAD = 10
+#: So many times in a row the good weights must fare badly from the start, before the data is taken to have changed.
+_TRIALS = 2
+
+
+class Rollback(Handler):
+    """After a spike, return the weights, the optimizers and the averages to the last state known to be good.
+
+    A spike is a loss or a gradient norm that is not finite, or that leaves its recent range and stays out.
+    The data, the step count and the schedule go on, so the harmful batches are passed over.
+
+    Args:
+        when: When to copy the state to the host's memory. A copy is known to be good once twice `patience`
+            windows have followed it without a spike, and no other is taken meanwhile.
+        max_rollbacks: How often the whole run may go back, over all its resumes.
+        patience: For how many windows a value must stay out of range. The range is that of five times as many.
+        is_spike: Replaces the default rule. It is called every few windows as `is_spike(losses, norms)`, with the
+            recent finite values, oldest first, and returns True to go back. All ranks must give one answer.
+        name: The key of its state in a checkpoint.
+
+    Raises:
+        RuntimeError: At a spike after `max_rollbacks`. The model then holds the last good weights.
+
+    >>> import torch
+    >>> from camshaft import Engine, TrainStep
+    >>> model = torch.nn.Linear(1, 1)
+    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.01), torch.nn.MSELoss()))
+    >>> data = [(torch.ones(4, 1), torch.full((4, 1), torch.nan if n == 150 else 1.0)) for n in range(200)]
+    >>> state = engine.attach(Rollback()).run(data)
+    >>> state.step, model.weight.isfinite().item()
+    (200, True)
+    """
+
+    needs = "model"
+    claims = ("roll the weights back",)
+    shared_state = True
+    reported_metrics = ()
+    _run: Run
+
+    def __init__(
+        self,
+        when: Every = Every(steps=100),
+        *,
+        max_rollbacks: int = 3,
+        patience: int = 20,
+        is_spike: Callable[[list[float], list[float]], bool] | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        check_when(when)
+        check_integer("max_rollbacks", max_rollbacks, minimum=0)
+        check_integer("patience", patience)
+        if is_spike is not None and not callable(is_spike):
+            raise TypeError(f"is_spike must be a function such as lambda losses, norms: ..., not {is_spike!r}.")
+        self.when = when
+        self.max_rollbacks = max_rollbacks
+        self.patience = patience
+        self.is_spike = is_spike
+        self._interval = min(max(patience // 2, 1), _MOST_UNREAD)
+        self._norm: Tensor | float | None = None
+        self._awaits_checkpoint = False
+
+    def on_attach(self, attachment: Attachment) -> None:
+        self._run = attachment.run
+        self._start_over()
+        # Kept apart, so that a checkpoint has the large part only once.
+        attachment.add_state(self.name, SimpleNamespace(state_dict=self._own_state, load_state_dict=self._load_own))
+
+    def _start_over(self) -> None:
+        self._contents, self._unread = Contents(self._run), Unread()
+        self._judge = Judge(self._run.steps, self.patience, self.is_spike)
+        #: The "good" copy and the "candidate" that is on probation, and their steps.
+        self._copies: dict[str, Copy] = {}
+        self._steps: dict[str, int] = {}
+        self._tried: list[str] = []
+        self._counted = self._trials = 0
+        self._restored_at = self._saved_ranks = -1
+
+    def expect_change(self) -> None:
+        """Forget the recent range, as the data or the loss is about to change. Call it on all ranks."""
+        self._judge.forget()
+
+    @on(Events.STARTED, phase=Phase.SEED)
+    def await_checkpoint(self, engine: Engine) -> None:
+        if not self._run.state.resumed:
+            self._start_over()
+        self._awaits_checkpoint, self._saved_ranks = True, self._run.state.layout.world_size
+        self._run.state.run_contexts.callback(self.stop_waiting, engine)
+
+    @on(Events.STARTED, phase=Phase.INITIALIZE)
+    def stop_waiting(self, engine: Engine) -> None:
+        self._awaits_checkpoint = False
+
+    @on(Events.STARTED, phase=Phase.FINISH)
+    def begin(self, engine: Engine) -> None:
+        step, good = self._run.state.step, self._copies.get("good")
+        self._contents.begin()
+        if good is not None and (misfit := self._contents.misfit(good, self._saved_ranks)):
+            warn(f"{self.name} cannot use its saved state, since {misfit}. It takes step {step} to be good instead.")
+            good = None
+        if good is None:
+            self._copies, self._steps = {"good": self._contents.take()}, {"good": step}
+        self._contents.follow(self._copies["good"])
+
+    # After clipping, which has measured the norm already.
+    @on(Events.GRADIENTS_READY, phase=Phase.SCALE)
+    @same_on_all_ranks
+    def measure(self, engine: Engine) -> None:
+        state = self._run.state
+        if not state.window.skipped:
+            norm = state.metrics.get(state.window.prefix + "grad_norm")
+            self._norm = state.window.gradient_norm() if norm is None else norm
+            self._contents.before_update(self._copies)
+
+    @on(Events.OPTIMIZER_STEPPED, phase=Phase.PLACE)
+    def follow_the_optimizers(self, engine: Engine) -> None:
+        self._contents.after_update()
+
+    # Before anything validates or saves the weights.
+    @on(Events.ITERATION_COMPLETED, phase=Phase.GUARD)
+    def watch(self, engine: Engine) -> None:
+        state = self._run.state
+        if state.window.is_open:
+            return
+        self._unread.add(state, self._norm)
+        # To skip an update, the host has waited for the device already.
+        if state.step % self._interval and state.window.applied and not state.finished:
+            return
+        alarm = self._judge.take(self._unread.read(state), self._steps.get("candidate"), is_last=state.finished)
+        if alarm is None and "candidate" in self._copies and self._judge.probation_is_over:
+            alarm = self._end_probation()
+        if alarm is not None and state.step not in (self._restored_at, self._steps["good"]):  # or nothing has changed
+            self._go_back(alarm)
+
+    @on(Events.ITERATION_COMPLETED, phase=Phase.DECIDE)
+    def copy_if_due(self, engine: Engine) -> None:
+        state = self._run.state
+        if self.when.due(state) and "candidate" not in self._copies and not state.finished:
+            self._copies["candidate"], self._steps["candidate"] = self._contents.take(), state.step
+            self._judge.begin_probation()
+
+    def _end_probation(self) -> Alarm | None:
+        candidate, step = self._copies.pop("candidate"), self._steps.pop("candidate")
+        if name := self._contents.first_non_finite(candidate, self._copies["good"]):
+            return Alarm(f"{name} was not finite at step {step}")
+        if self._judge.began_in_range():
+            self._copies["good"], self._steps["good"] = candidate, step
+            self._contents.follow(candidate)
+            self._judge.note_good()
+        return None
+
+    def _go_back(self, alarm: Alarm) -> None:
+        step, good = self._run.state.step, self._steps["good"]
+        self._copies, self._steps, self._restored_at = {"good": self._copies["good"]}, {"good": good}, step
+        self._contents.restore(self._copies["good"])
+        self._trials = self._trials + 1 if alarm.blames_data else 0
+        self._judge.go_back(to_new_range=self._trials == _TRIALS)
+        text = f"At step {step}, {alarm.why}."
+        if not alarm.blames_data and self._counted >= self.max_rollbacks:
+            raise RuntimeError(self._giving_up(text, good))
+        self._counted += not alarm.blames_data
+        text += f" The run goes on from the state of step {good}."
+        if self._trials == _TRIALS:
+            self._counted, self._trials = self._counted - 1, 0
+            text += " The data has changed for good, so its range is the new one, and these rollbacks do not count."
+        elif alarm.blames_data:
+            text += " That state fared no better on these batches, so this rollback does not count."
+        self._tried.append(text)
+        self._run.publish("incident", {"kind": "rollback", "text": text, "to_step": good})
+        if self._run.state.layout.rank == 0 and not self._run.handlers_with("on_publish"):
+            notify(text)
+
+    def _giving_up(self, text: str, good: int) -> str:
+        tried = "".join(f"\n- {each}" for each in self._tried)
+        return (
+            f"{text} {self.name} gives up, since max_rollbacks is {self.max_rollbacks}, and has put back the weights "
+            f"of step {good}. Lower the rate, clip the gradients or check the data, or resume with a larger "
+            f"max_rollbacks.{tried and ' It has tried:'}{tried}"
+        )
+
+    def _side(self, side: str) -> dict[str, Any]:
+        """While a run starts, a checkpoint looks here for how to shard the copies that it is about to load."""
+        if not self._awaits_checkpoint:
+            return {role: copy[side] for role, copy in self._copies.items()}
+        return dict.fromkeys(("good", "candidate"), self._contents.template()[side])
+
+    def _load_side(self, side: str, copies: dict[str, Any]) -> None:
+        self._copies = {role: self._copies.get(role, {}) | {side: each} for role, each in copies.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "copies": self._side("shared"),
+            "steps": dict(self._steps),
+            "moving": sorted(self._contents.moving),
+            "group_keys": [sorted(keys) for keys in self._contents.group_keys],
+            "tried": list(self._tried),
+            "counts": [self._counted, self._trials, self._restored_at],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._load_side("shared", state["copies"])
+        self._steps, self._tried = dict(state["steps"]), list(state["tried"])
+        self._counted, self._trials, self._restored_at = state["counts"]
+        self._contents.moving = set(state["moving"])
+        for keys, saved in zip(self._contents.group_keys, state["group_keys"], strict=False):
+            keys.update(saved)
+
+    def _own_state(self) -> dict[str, Any]:
+        return {
+            "copies": self._side("own"),
+            "unread": self._unread.saved(),
+            "ranks": self._run.state.layout.world_size,
+            # Here, since this part is put back after a resumed run's EPOCH_STARTED has called `expect_change` again.
+            "judge": self._judge.saved(),
+        }
+
+    def _load_own(self, state: dict[str, Any]) -> None:
+        self._load_side("own", state["copies"])
+        self._unread.load(state["unread"])
+        self._judge.load(state["judge"])
+        self._saved_ranks = state["ranks"]
