@@ -28,7 +28,7 @@ def rollback_cost(device, steps=500):
             yield
             spent[0] += time.perf_counter() - started if listener.handler is rollback else 0
 
-        def mark(marks=marks, spent=spent):
+        def mark(engine, marks=marks, spent=spent):
             marks.append((now(device), spent[0]))
 
         engine.attach(rollback, *handlers).add_event_handler(Events.OPTIMIZER_STEPPED(every=100), mark)

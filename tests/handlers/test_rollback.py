@@ -83,14 +83,16 @@ def test_a_spike_that_comes_back_is_left_alone_and_its_copy_is_not_trusted():
     assert rollbacks(sink) == [(42, 20)]
 
 
-def test_the_gradient_norm_alone():
-    engine, _, sink = build(quick_rollback(), ClipGradients(1.0))
+@pytest.mark.parametrize(("clips", "seen_at"), [(True, 36), (False, 38)])
+def test_the_gradient_norm_alone(clips, seen_at):
+    """Without clipping, the norm is only sampled until one is high."""
+    engine, _, sink = build(quick_rollback(), *[ClipGradients(1.0)] * clips)
     engine.add_event_handler(
-        Events.BACKWARD_STARTED(event_filter=lambda _, n: 33 <= n <= 36),
+        Events.BACKWARD_STARTED(event_filter=lambda _, n: 33 <= n <= seen_at),
         lambda: setattr(engine.state, "objective", engine.state.objective * 1000),
     )
-    engine.run(with_targets(lambda y: y * 1.15, 33, 36)[:40])
-    assert rollbacks(sink) == [(36, 20)] and "the gradient norm rose" in sink.of("incident")[0].values["text"]
+    engine.run(with_targets(lambda y: y * 1.15, 33, seen_at)[:40])
+    assert rollbacks(sink) == [(seen_at, 20)] and "the gradient norm rose" in sink.of("incident")[0].values["text"]
 
 
 def test_what_the_rule_lets_pass():

@@ -11,7 +11,7 @@ from camshaft.kit import Means
 
 
 class Reading(NamedTuple):
-    """One window, the same on all ranks. One with no targets has no loss, and one that was skipped has no norm."""
+    """One window, the same on all ranks. One with no targets has no loss, and not each has a norm."""
 
     turn: str
     step: int
@@ -64,6 +64,8 @@ class Curve:
         """Return the name of a value that is not finite."""
         self.since_rollback += 1
         not_finite = None
+        if reading.applied and reading.norm is None and self.norms:  # it was not measured, so the last one stands
+            reading = reading._replace(norm=self.norms[-1])
         for name, value, series in (("gradient norm", reading.norm, self.norms), ("loss", reading.loss, self.losses)):
             if value is not None and math.isfinite(value):
                 series.append(value)

@@ -123,9 +123,16 @@ class Rollback(Handler):
     def measure(self, engine: Engine) -> None:
         state = self._run.state
         if not state.window.skipped:
-            norm = state.metrics.get(state.window.prefix + "grad_norm")
-            self._norm = state.window.gradient_norm() if norm is None else norm
+            self._norm = state.metrics.get(state.window.prefix + "grad_norm")
+            if self._norm is None and self._wants_norm():
+                self._norm = state.window.gradient_norm()
             self._contents.before_update(self._copies)
+
+    def _wants_norm(self) -> bool:
+        """Each turn's last window before a reading is measured in any case, and so is the run's last."""
+        state, step = self._run.state, self._run.step
+        is_sampled = -state.next_step % self._interval < (len(step.cycle) if step else 1)
+        return is_sampled or state.finished or state.next_step == state.max_steps or self._judge.needs_every_norm()
 
     @on(Events.OPTIMIZER_STEPPED, phase=Phase.PLACE)
     def follow_the_optimizers(self, engine: Engine) -> None:

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from .curves import Curve, Reading
-from .rule import find_rise, loss_ceiling
+from .rule import ends_high, find_rise, loss_ceiling
 
 IsSpike = Callable[[list[float], list[float]], bool]
 
@@ -58,6 +58,13 @@ class Judge:
         is_soon = self._is_on_trial and curve.since_rollback <= _PROBATION * self._patience
         why = f"{_named(rise.of, turn)} rose from about {rise.usual:.4g} to about {rise.now:.4g} and stayed there"
         return Alarm(why, is_soon and curve.opening.get(rise.of, rise.usual) > rise.ceiling)
+
+    def needs_every_norm(self) -> bool:
+        """Otherwise a sample at each reading is enough, which costs a tenth as much."""
+        return self._is_spike is not None or any(
+            curve.since_rollback < _PROBATION * self._patience or ends_high(curve.norms)
+            for curve in self._curves.values()
+        )
 
     def begin_probation(self) -> None:
         self._on_probation = dict.fromkeys(self._curves, 0)

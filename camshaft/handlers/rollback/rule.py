@@ -25,6 +25,11 @@ def loss_ceiling(earlier: list[float], first_loss: float) -> float:
     return level + max(_spread(earlier), _SHARE_OF_LEVEL * abs(level), _SHARE_OF_FIRST_LOSS * abs(first_loss))
 
 
+def ends_high(norms: list[float]) -> bool:
+    """Whether the last norm may be out of range."""
+    return bool(norms) and norms[-1] > _NORM_FACTOR * median(norms)
+
+
 def _norm_ceiling(earlier: list[float]) -> float:
     logs = [math.log(norm) for norm in earlier if norm > 0]
     return median(earlier) * max(math.exp(min(_spread(logs), 50)), _NORM_FACTOR) if median(earlier) else math.inf
