@@ -21,6 +21,7 @@ from .ranks.gradient_sync import GradientSync
 from .ranks.shard import Shard
 from .ranks.tensor_parallel import TensorParallel
 from .recompute import Recompute
+from .rollback.handler import Rollback
 from .schedule.handler import Schedule
 from .seed import Seed
 from .throughput import Throughput
@@ -46,6 +47,7 @@ __all__ = [
     "MixedPrecision",
     "Profile",
     "Recompute",
+    "Rollback",
     "Schedule",
     "Seed",
     "Shard",

@@ -38,6 +38,7 @@ class MixedPrecision(Handler):
     needs = "step"
     claims = ("choose the precision",)
     shared_state = True
+    rolls_back = True  # a spike drives the scale far too low for the weights from before it
     reported_metrics = ("train/loss_scale",)
 
     def __init__(

@@ -26,6 +26,7 @@ MODULES = {
     **dict.fromkeys(["long_run", "start_up"], "growth"),
     "start_memory": "large",
     "memory_estimate": "estimates",
+    **dict.fromkeys(["rollback_cost", "rollback_heals"], "rollback"),
     "kills": "kills",
     "sharded_kills": "sharded_kills",
 }
