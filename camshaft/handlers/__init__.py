@@ -22,6 +22,7 @@ from .ranks.gradient_sync import GradientSync
 from .ranks.shard import Shard
 from .ranks.tensor_parallel import TensorParallel
 from .recompute import Recompute
+from .rollback.handler import Rollback
 from .schedule.handler import Schedule
 from .seed import Seed
 from .throughput import Throughput
@@ -49,6 +50,7 @@ __all__ = [
     "MixedPrecision",
     "Profile",
     "Recompute",
+    "Rollback",
     "Schedule",
     "Seed",
     "Shard",

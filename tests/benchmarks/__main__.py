@@ -32,6 +32,7 @@ MODULES = {
     "adapter_size": "adapters",
     "memory_estimate": "estimates",
     "watchdog_cost": "watchdog",
+    **dict.fromkeys(["rollback_cost", "rollback_heals"], "rollback"),
     "kills": "kills",
     "sharded_kills": "sharded_kills",
 }
