@@ -7,11 +7,14 @@ from pathlib import Path
 
 from camshaft.auto.hardware import doctor
 from camshaft.common.notices import notify, printable
+from camshaft.common.paths import location
 from camshaft.common.versions import versions
 from camshaft.sinks.mlflow_sync import sync
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.listing import inspect
 from camshaft.storage.weights import export
+
+_DIRECTORY = "a run's or a step's folder, or its s3://, gs:// or az:// URL"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -19,10 +22,10 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=versions()["camshaft"])
     commands = parser.add_subparsers(dest="command", required=True)
     listing = commands.add_parser("inspect", help="list and verify the checkpoints in a folder")
-    listing.add_argument("directory", type=Path)
+    listing.add_argument("directory", help=_DIRECTORY)
     listing.add_argument("--json", action="store_true", help="print one JSON list, with each checkpoint's settings")
     export = commands.add_parser("export", help="write a checkpoint's weights as one safetensors file, or as shards")
-    export.add_argument("directory", type=Path)
+    export.add_argument("directory", help=_DIRECTORY)
     export.add_argument("file", type=Path, help="the file to write, or the folder for shards")
     export.add_argument("--which", default="newest", help="newest (the default), best, or a step")
     export.add_argument("--weights", default="scored", choices=("scored", "raw", "ema"))
@@ -39,13 +42,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
         if args.command == "inspect":
-            return inspect(args.directory, as_json=args.json)
+            return inspect(location("The folder", args.directory), as_json=args.json)
         if args.command == "sync":
             return sync(args.spool, args.tracking_uri)
         if args.command == "export":
             which = int(args.which) if args.which.isdecimal() else args.which
             export(
-                args.directory,
+                location("The folder", args.directory),
                 args.file,
                 which=which,
                 weights=args.weights,
@@ -55,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(printable(f"Wrote {args.file}"))
         else:
             print(printable(doctor()))
-    except (CheckpointError, OSError, ValueError) as error:
+    except (CheckpointError, ImportError, OSError, ValueError) as error:
         notify(str(error))
         return 1
     return 0

@@ -14,8 +14,8 @@ _ASSIGNED = re.compile(
 _HEADER = re.compile(r"(?i)(authorization['\"]?\s?[:=]\s?['\"]?(?:bearer|basic) )[\w.~+/=-]+")
 # A bare "token" at the end is no sign: pad_token and eos_token are ordinary settings.
 _SECRET_NAME = re.compile(
-    r"(?i)(password|passwd|secret|(api|access|secret|private)[_-]?key"
-    r"|(^|[./]|(api|access|auth|hf|hub|tracking|session|databricks|github)[_-]?)token)$"
+    r"(?i)(password|passwd|secret|(api|access|secret|private|account|master|sas|encryption)[_-]?key|access_key_id"
+    r"|(^|[./]|(api|access|auth|hf|hub|tracking|session|databricks|github|aws|storage|sas|bearer)[_-]?)token)$"
 )
 
 

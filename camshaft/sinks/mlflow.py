@@ -11,7 +11,7 @@ from typing import Any, Literal
 from camshaft.common.credentials import scrub, scrub_settings, without_credentials
 from camshaft.common.notices import notify
 from camshaft.common.options import check_choice, check_flags, import_extra
-from camshaft.common.paths import local_path
+from camshaft.common.paths import absolute, local_path
 from camshaft.kit import Run
 from camshaft.sinks.base import Message, Sink
 from camshaft.sinks.delivery import destination, process
@@ -251,7 +251,7 @@ class _Run:
     def _add_checkpoint(self, message: Message) -> None:
         for which, key in (("last", "path"), ("best", "best")):
             if message.values.get(key):
-                self._checkpoints[which] = os.path.abspath(message.values[key])
+                self._checkpoints[which] = absolute(os.fspath(message.values[key]))
         tags = {f"camshaft.checkpoint.{which}": path for which, path in self._checkpoints.items()}
         score = message.values.get("score")
         if score is not None and self._checkpoints.get("best") == self._checkpoints.get("last"):

@@ -10,9 +10,9 @@ from camshaft.distributed.collectives import together
 from camshaft.distributed.layout import Layout
 from camshaft.storage import notes
 from camshaft.storage.errors import CheckpointError, Damaged
-from camshaft.storage.folder import RunFolder
 from camshaft.storage.identity import applied_choice, identify
 from camshaft.storage.manifest import Manifest, read_manifest, verify
+from camshaft.storage.places import Folder
 from camshaft.storage.reading import CheckpointReader
 
 T = TypeVar("T")
@@ -32,11 +32,15 @@ class Choice(NamedTuple):
 
 
 def on_first_rank(layout: Layout, work: Callable[[], T]) -> T:
-    results = together(layout, lambda: work() if layout.rank == 0 else None, CheckpointError)
+    results = on_every_rank(layout, lambda: work() if layout.rank == 0 else None)
     return results[0]  # type: ignore[return-value]
 
 
-def choose(folder: RunFolder, layout: Layout, resume: bool | int, *, once: bool = False) -> Choice:
+def on_every_rank(layout: Layout, work: Callable[[], T]) -> list[T]:
+    return together(layout, work, CheckpointError)
+
+
+def choose(folder: Folder, layout: Layout, resume: bool | int, *, once: bool = False) -> Choice:
     """Changes nothing on disk. Collective."""
     if not once or resume is True:
         return _choose(folder, layout, resume)
@@ -47,7 +51,7 @@ def choose(folder: RunFolder, layout: Layout, resume: bool | int, *, once: bool 
     return _choose(folder, layout, True)
 
 
-def _choose(folder: RunFolder, layout: Layout, resume: bool | int) -> Choice:
+def _choose(folder: Folder, layout: Layout, resume: bool | int) -> Choice:
     found, pairs = on_first_rank(layout, lambda: (folder.steps(), list(folder.hollow_steps().items())))
     hollow = dict(pairs)
     steps = sorted({*found, *hollow}, reverse=True)
@@ -60,7 +64,7 @@ def _choose(folder: RunFolder, layout: Layout, resume: bool | int) -> Choice:
     problems = []
     for step in steps if resume is True else [resume]:
         check = partial(_problem, folder, step, layout)
-        problem = hollow.get(step) or next(filter(None, together(layout, check, CheckpointError)), None)
+        problem = hollow.get(step) or next(filter(None, on_every_rank(layout, check)), None)
         if problem is None:
             path = folder.step_path(step)
             later = [] if resume is True else [other for other in steps if other > step]
@@ -81,7 +85,7 @@ def _choose(folder: RunFolder, layout: Layout, resume: bool | int) -> Choice:
     return Choice(None, {}, [], traces=tuple(traces))
 
 
-def _problem(folder: RunFolder, step: int, layout: Layout) -> str | None:
+def _problem(folder: Folder, step: int, layout: Layout) -> str | None:
     """Each rank checks its share of the files."""
     path = folder.step_path(step)
     try:
@@ -96,7 +100,7 @@ def _problem(folder: RunFolder, step: int, layout: Layout) -> str | None:
     return None
 
 
-def settle(folder: RunFolder, choice: Choice) -> tuple[str | None, str | None]:
+def settle(folder: Folder, choice: Choice) -> tuple[str | None, str | None]:
     """Clear the way once the choice has loaded. Returns the run's id, and the one that it branches off."""
     protected = notes.read_protected(folder.path)
     damaged = {step: problem for step, problem in choice.damaged.items() if problem != _ONLY_WEIGHTS}
@@ -124,7 +128,7 @@ def settle(folder: RunFolder, choice: Choice) -> tuple[str | None, str | None]:
     return note.run_id or None, origin
 
 
-def readable_manifests(folder: RunFolder) -> dict[int, Manifest]:
+def readable_manifests(folder: Folder) -> dict[int, Manifest]:
     """Newest first. Another experiment's checkpoint comes without its scores, which mean something else."""
     manifests: dict[int, Manifest] = {}
     for step in folder.steps():

@@ -1,6 +1,5 @@
 """Writing weights as safetensors files, with one tensor in memory at a time."""
 
-import functools
 import json
 import math
 import os
@@ -11,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save
 
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.folder import sync
 from camshaft.storage.reading import Stored
 from camshaft.storage.sources import INDEX, SINGLE, read_index
+from camshaft.storage.tensor_files import bytes_of, header
 
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 
@@ -89,27 +88,10 @@ def _write_all(files: Mapping[Path, Mapping[str, Entry]], index: Path | None) ->
 
 
 def _stream(path: Path, entries: Mapping[str, Entry]) -> None:
-    """safetensors' own writer needs all tensors at once. The format is a length, a JSON header and the bytes."""
-    ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)  # so that each is aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for key, entry in ordered:
-        span = [start, start := start + entry.nbytes]
-        header[key] = {"dtype": _name_of(entry.dtype), "shape": entry.stored.shape, "data_offsets": span}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    """safetensors' own writer needs all tensors at once."""
+    start, keys = header({key: (entry.dtype, entry.stored.shape) for key, entry in entries.items()}, {"format": "pt"})
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for _, entry in ordered:
-            if entry.nbytes:
-                file.write(entry.stored.read(copy=False).to(entry.dtype).reshape(-1).view(torch.uint8).numpy().data)
+        file.write(start)
+        for entry in (entries[key] for key in keys if entries[key].nbytes):
+            file.write(bytes_of(entry.stored.read(copy=False).to(entry.dtype)))
     sync(path)
-
-
-@functools.cache
-def _name_of(dtype: torch.dtype) -> str:
-    try:
-        sample = save({"x": torch.zeros(dtype.itemsize, dtype=torch.uint8).view(dtype)})
-    except (KeyError, SafetensorError) as error:
-        raise CheckpointError(f"A safetensors file cannot hold {dtype}. Use load_model on the checkpoint.") from error
-    return str(json.loads(sample[8 : 8 + int.from_bytes(sample[:8], "little")])["x"]["dtype"])

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from camshaft.common.notices import printable
+from camshaft.common.paths import Location
 from camshaft.storage.errors import CheckpointError
-from camshaft.storage.folder import RunFolder
 from camshaft.storage.manifest import NAME, Manifest, read_manifest, verify
 from camshaft.storage.notes import read_protected
+from camshaft.storage.places import folder_at
 from camshaft.storage.reading import CheckpointReader
 from camshaft.storage.retention import ranking
 
 
-def inspect(directory: Path, *, as_json: bool) -> int:
+def inspect(directory: Location, *, as_json: bool) -> int:
     """Verify and list a folder's checkpoints, oldest first. Return the command's exit status."""
     entries = _entries(directory)
     if as_json:
@@ -29,8 +30,8 @@ def inspect(directory: Path, *, as_json: bool) -> int:
     return int(any(entry["damage"] for entry in entries))
 
 
-def _entries(directory: Path) -> list[dict[str, Any]]:
-    folder = RunFolder(directory)
+def _entries(directory: Location) -> list[dict[str, Any]]:
+    folder = folder_at(directory)
     paths = [directory] if (directory / NAME).exists() else [folder.step_path(step) for step in folder.steps()[::-1]]
     if not paths:
         raise CheckpointError(f"{directory} holds no checkpoint.")

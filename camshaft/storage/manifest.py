@@ -3,11 +3,12 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
+from camshaft.common.paths import Location
 from camshaft.storage.errors import CheckpointError, Damaged
 
 NAME = "manifest.json"
@@ -19,6 +20,8 @@ MAX_DEPTH = 8
 WEIGHT_PARTS = ("model", "ema")
 #: A part, and the rank that wrote this piece of it.
 FILE_NAME = re.compile(r"(model|ema|state|local)(?:\.rank_(\d{5,8}))?\.safetensors", re.ASCII)
+#: A store has no rename, so each save there puts its files in a subfolder of its own.
+UPLOAD = re.compile(r"upload_[0-9a-f]{16}")
 
 
 @dataclass
@@ -35,10 +38,17 @@ class Manifest:
     #: By name: `bytes` and `sha256`.
     files: dict[str, dict[str, Any]]
     weights_only: bool = False
+    #: The subfolder that has the files, if they were written to an object store.
+    upload: str = ""
 
     def text(self) -> str:
         fields = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        if not self.upload:
+            del fields["upload"]
         return json.dumps({**fields, "sha256": _own_checksum(fields)}, indent=1)
+
+    def files_in(self, folder: Location) -> Location:
+        return folder / self.upload
 
     def weight_files(self) -> list[str]:
         return [name for name in self.files if name.split(".")[0] in WEIGHT_PARTS]
@@ -60,7 +70,7 @@ def _own_checksum(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     try:
         with _open_inside(folder, NAME) as file:
             raw = file.read(MAX_BYTES + 1)
@@ -85,9 +95,12 @@ def read_manifest(folder: Path) -> Manifest:
     for name, entry in fields["files"].items():
         if not FILE_NAME.fullmatch(name) or not isinstance(entry, dict):
             raise Damaged(f"{NAME} names {name[:100]!r}, which is not a checkpoint's file within its folder.")
+    upload = fields.get("upload", "")
+    if upload != "" and (not UPLOAD.fullmatch(str(upload)) or (folder / upload).is_symlink()):
+        raise Damaged(f"{NAME} names {str(upload)[:100]!r}, which is not an upload within its folder.")
     if fields.pop("sha256", None) != _own_checksum(fields):
         raise Damaged(f"{NAME} does not match its checksum.")
-    return Manifest(**{key: fields[key] for key in _TYPES})
+    return Manifest(**{key: fields[key] for key in _TYPES}, upload=upload)
 
 
 def _too_deep(value: Any) -> bool:
@@ -98,24 +111,27 @@ def _too_deep(value: Any) -> bool:
     return any(isinstance(item, dict | list) for item in level)
 
 
-def _open_inside(folder: Path, name: str) -> Any:
+@contextmanager
+def _open_inside(folder: Location, name: str) -> Iterator[Any]:
     path = folder / name
     if path.is_symlink() and path.resolve().parent != folder.resolve():
         raise Damaged(f"{name} is a link that leaves the folder.")
     try:
         if not path.is_file():
             raise Damaged(f"{name} is missing.")
-        return path.open("rb")
+        with path.open("rb") as file:
+            yield file
     except OSError as error:  # no proof of damage, so no reason to go back to an older checkpoint
         raise CheckpointError(f"{path} cannot be opened: {error}") from error
 
 
-def describe_file(folder: Path, name: str) -> dict[str, Any]:
+def describe_file(folder: Location, name: str) -> dict[str, Any]:
     with _open_inside(folder, name) as file:
         return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
 
 
-def verify(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+def verify(folder: Location, manifest: Manifest, names: Iterable[str]) -> None:
+    folder = manifest.files_in(folder)
     for name in names:
         expected = manifest.files[name]
         with _open_inside(folder, name) as file:

@@ -14,12 +14,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from camshaft.common.paths import Location
+from camshaft.common.remote_path import RemotePath, in_parallel
 from camshaft.distributed import shards
 from camshaft.distributed.devices import available_devices
 from camshaft.storage import codec
 from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.manifest import FILE_NAME, Manifest
 from camshaft.storage.subclasses import Flattened
+from camshaft.storage.tensor_files import RemoteTensors
 
 
 @contextmanager
@@ -32,8 +35,10 @@ def utf8_name(path: Path) -> Iterator[str]:
         yield f"/dev/fd/{file.fileno()}"
 
 
-def open_file(path: Path, *, streaming: bool = False) -> Any:
+def open_file(path: Location, *, streaming: bool = False) -> Any:
     """Map a safetensors file. With `streaming`, a tensor's pages leave the process when that tensor is freed."""
+    if isinstance(path, RemotePath):
+        return RemoteTensors(path)
     if streaming:
         return _MappedAnew(path)
     with utf8_name(path) as name:
@@ -76,7 +81,7 @@ class Stored:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._mapped(*self._pieces[0]).dtype
+        return self._mapped(*self._pieces[0], (slice(0, 0),)[: len(self.shape)]).dtype
 
     @property
     def device(self) -> str:
@@ -101,14 +106,15 @@ class Stored:
             if all(low < high for low, high in spans):
                 source = tuple(slice(low - at, high - at) for (low, high), at in zip(spans, offset, strict=True))
                 place = tuple(slice(low - at, high - at) for (low, high), (at, _) in zip(spans, box, strict=True))
-                result[place] = self._mapped(file, note)[source]
+                result[place] = self._mapped(file, note, source)
                 filled += math.prod(high - low for low, high in spans)
         if filled != result.numel():
             raise Damaged(f"The pieces of {self._name} do not add up to it.")
         return result
 
-    def _mapped(self, file: Any, note: dict[str, Any]) -> Tensor:
-        tensor: Tensor = file.get_tensor(self._name)
+    def _mapped(self, file: Any, note: dict[str, Any], part: tuple[slice, ...] = ()) -> Tensor:
+        remote = isinstance(file, RemoteTensors)
+        tensor: Tensor = file.download(self._name, part) if remote else file.get_tensor(self._name)[part]
         # A copy, since complex128 needs an alignment that the file does not have.
         return torch.view_as_complex(tensor.clone()) if note.get("complex") else tensor
 
@@ -129,7 +135,7 @@ class Stored:
 
 
 class CheckpointReader:
-    def __init__(self, folder: Path, manifest: Manifest, *, streaming: bool = False) -> None:
+    def __init__(self, folder: Location, manifest: Manifest, *, streaming: bool = False) -> None:
         self.folder, self.manifest, self._streaming = folder, manifest, streaming
         self._parts: dict[str, tuple[Any, dict[str, Stored]]] = {}
 
@@ -150,29 +156,26 @@ class CheckpointReader:
             return self._parts[key]
         tree = None
         tensors: dict[str, Stored] = {}
-        for name in self.manifest.files:
-            match = FILE_NAME.fullmatch(name)
-            if match is None or match[1] != part or (part == "local" and int(match[2] or 0) != rank):
-                continue
-            try:
-                file = open_file(self.folder / name, streaming=self._streaming)
-                header = json.loads(file.metadata()["camshaft"])
-                tree = header.get("tree", tree)
-                for each in file.keys():  # noqa: SIM118
-                    tensors.setdefault(each, Stored(each)).add_piece(file, header["notes"].get(each, {}))
-            except (
-                SafetensorError,
-                KeyError,
-                TypeError,
-                ValueError,
-                AttributeError,
-                RecursionError,
-            ) as error:
-                raise Damaged(f"{self.folder / name} cannot be read: {error!r}") from error
+        matches = (match for match in map(FILE_NAME.fullmatch, self.manifest.files) if match and match[1] == part)
+        names = [match[0] for match in matches if part != "local" or int(match[2] or 0) == rank]
+        for file, own_tree, notes in (in_parallel if isinstance(self.folder, RemotePath) else map)(self._header, names):
+            tree = tree if own_tree is None else own_tree
+            for each, note in notes.items():
+                tensors.setdefault(each, Stored(each)).add_piece(file, note)
         if tree is None:
             raise Damaged(f"{self.folder} lacks its part {part!r}.")
         self._parts[key] = tree, tensors
         return self._parts[key]
+
+    def _header(self, name: str) -> tuple[Any, Any, dict[str, dict[str, Any]]]:
+        """The opened file, its tree if it has one, and the note of each of its tensors."""
+        path = self.manifest.files_in(self.folder) / name
+        try:
+            file = open_file(path, streaming=self._streaming)
+            header = json.loads(file.metadata()["camshaft"])
+            return file, header.get("tree"), {each: header["notes"].get(each, {}) for each in file.keys()}  # noqa: SIM118
+        except (SafetensorError, KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise Damaged(f"{path} cannot be read: {error!r}") from error
 
 
 def materialize(tree: Any, template: Any = None) -> Any:

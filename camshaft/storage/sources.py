@@ -8,12 +8,13 @@ from safetensors import SafetensorError
 
 from camshaft.common.notices import warn
 from camshaft.common.options import check_choice, check_integer
+from camshaft.common.paths import Location
 from camshaft.distributed.collectives import together
 from camshaft.distributed.layout import Layout
 from camshaft.storage.choosing import readable_manifests
 from camshaft.storage.errors import CheckpointError, Damaged
-from camshaft.storage.folder import RunFolder
 from camshaft.storage.manifest import NAME, read_manifest, verify
+from camshaft.storage.places import folder_at
 from camshaft.storage.reading import CheckpointReader, Stored, open_file
 from camshaft.storage.retention import ranking
 
@@ -30,7 +31,7 @@ class Source(NamedTuple):
 
 
 def open_weights(
-    path: Path,
+    path: Location,
     which: str | int = "newest",
     weights: str = "scored",
     *,
@@ -59,9 +60,9 @@ def open_weights(
     return Source(reader.tree(part), reader)
 
 
-def _pretrained_file(folder: Path) -> Path | None:
+def _pretrained_file(folder: Location) -> Location | None:
     """The file or index that `from_pretrained` would read, unless the folder has checkpoints."""
-    if (folder / NAME).exists() or RunFolder(folder).steps():
+    if (folder / NAME).exists() or folder_at(folder).steps():
         return None
     # Without its config, a lone model.safetensors may be what is left of a checkpoint.
     has_config = (folder / "config.json").exists()
@@ -75,9 +76,11 @@ def _pretrained_file(folder: Path) -> Path | None:
     return None
 
 
-def _of_file(path: Path, streaming: bool) -> dict[str, Any]:
+def _of_file(path: Location, streaming: bool) -> dict[str, Any]:
     try:
         file = open_file(path, streaming=streaming)
+    except ConnectionError as error:
+        raise CheckpointError(f"{path} cannot be opened: {error}") from error
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is not a safetensors file ({error}). Pickled files are never read.") from error
     stored = {key: Stored(key) for key in file.keys()}  # noqa: SIM118
@@ -86,7 +89,7 @@ def _of_file(path: Path, streaming: bool) -> dict[str, Any]:
     return stored
 
 
-def read_index(path: Path) -> dict[str, str]:
+def read_index(path: Location) -> dict[str, str]:
     """By key, the name of its file in the index's own folder."""
     try:
         names: dict[str, str] = dict(json.loads(path.read_bytes())["weight_map"])
@@ -98,7 +101,7 @@ def read_index(path: Path) -> dict[str, str]:
     return names
 
 
-def _of_index(path: Path, streaming: bool) -> dict[str, Any]:
+def _of_index(path: Location, streaming: bool) -> dict[str, Any]:
     names, files = read_index(path), {}
     for key, name in names.items():
         if name not in files:
@@ -110,13 +113,13 @@ def _of_index(path: Path, streaming: bool) -> dict[str, Any]:
     return {key: files[name][key] for key, name in names.items()}
 
 
-def _verified(path: Path, which: str | int, layout: Layout) -> Path:
+def _verified(path: Location, which: str | int, layout: Layout) -> Location:
     """The folder of the step that is asked for."""
     if (path / NAME).exists():
         if which not in ("newest", _verify(path, layout)):
             raise CheckpointError(f"{path} is one step's folder, so there is nothing to choose from. Pass the run's.")
         return path
-    folder = RunFolder(path)
+    folder = folder_at(path)
     steps = folder.steps()
     if not steps:
         hint = f" To read its {SINGLE}, name that file." if (path / SINGLE).exists() else ""
@@ -145,7 +148,7 @@ def _verified(path: Path, which: str | int, layout: Layout) -> Path:
     return folder.step_path(steps[-1])
 
 
-def _verify(path: Path, layout: Layout) -> int:
+def _verify(path: Location, layout: Layout) -> int:
     """Returns the checkpoint's step."""
 
     def own_share() -> int | str:

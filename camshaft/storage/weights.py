@@ -11,7 +11,7 @@ from camshaft.common.models import unwrapped
 from camshaft.common.modes import holds_merged_weights
 from camshaft.common.notices import warn
 from camshaft.common.options import check_flags, suggest
-from camshaft.common.paths import local_path
+from camshaft.common.paths import Location, local_path, location
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.exporting import Entry, size_in_bytes, write_file, write_shards
 from camshaft.storage.keys import under_own_keys
@@ -31,13 +31,14 @@ def load_model(
 ) -> LoadReport:
     """Load weights from a run's folder, a step's folder, a Hugging Face folder or any `.safetensors` file.
 
+    `path` may be a URL in an object store, such as `s3://bucket/run`.
     `which` is "newest", "best" or a step. `weights` is "raw", "ema", or "scored": those that
     validation saw. Without `strict`, what fits is loaded, and the rest is warned of and returned.
     For a run that trained several models, `model` is a dict by name of those that are wanted.
     For a sharded model, every rank calls it, and reads its own share.
     """
     check_flags(strict=strict)
-    stored, reader = open_weights(local_path("path", path), which, weights)
+    stored, reader = open_weights(location("path", path), which, weights)
     if isinstance(model, Mapping):
         stored, model = _of_models(stored, list(model), path), _joined(model)
     elif not isinstance(model, nn.Module):
@@ -71,7 +72,7 @@ def _of_models(stored: dict[str, Any], names: Collection[str], path: object) -> 
 
 
 def export(
-    path: Path,
+    path: Location,
     target: Path,
     *,
     which: str | int = "newest",

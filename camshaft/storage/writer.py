@@ -2,22 +2,24 @@
 
 import dataclasses
 import os
-import shutil
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors.torch import save_file
 from torch import Tensor
 
+from camshaft.common.paths import Location
+from camshaft.common.remote_path import RemotePath
 from camshaft.distributed.collectives import together
 from camshaft.distributed.layout import Layout
 from camshaft.storage.errors import CheckpointError
-from camshaft.storage.folder import RunFolder, sync
+from camshaft.storage.folder import sync
 from camshaft.storage.manifest import Manifest, describe_file
+from camshaft.storage.places import Folder
 from camshaft.storage.retention import Retention, ranking
 from camshaft.storage.snapshot import Snapshot, first_non_finite
+from camshaft.storage.tensor_files import upload_tensors
 
 #: The writers talk through a group of their own, so that they never cross the training's messages.
 GROUP = "save"
@@ -30,16 +32,21 @@ class Written(NamedTuple):
     best_step: int | None
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+def write_tensors(path: Location, tensors: dict[str, Tensor], metadata: dict[str, str]) -> dict[str, Any]:
+    """Returns the file's entry in the manifest."""
+    if isinstance(path, RemotePath):
+        return upload_tensors(path, tensors, metadata)
+    path.parent.mkdir(exist_ok=True)
     path.touch()
     mode = path.stat().st_mode  # safetensors ignores the umask
     save_file(tensors, path, metadata)
     os.chmod(path, mode)
     sync(path)
+    return describe_file(path.parent, path.name)
 
 
 class Writer:
-    def __init__(self, folder: RunFolder, retention: Retention, layout: Layout) -> None:
+    def __init__(self, folder: Folder, retention: Retention, layout: Layout) -> None:
         self._folder, self._retention, self._layout = folder, retention, layout
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
@@ -79,23 +86,20 @@ class Writer:
             )
             self.failure.__cause__ = error
             if self._layout.rank == 0:
-                shutil.rmtree(self._folder.partial_path(manifest.step), ignore_errors=True)
+                self._folder.discard(manifest.step)
         finally:
             self._ended.set()
 
     def _write(self, snapshot: Snapshot, manifest: Manifest) -> Written:
         folder, first = self._folder, self._layout.rank == 0
-        partial = folder.partial_path(manifest.step)
         non_finite = next(filter(None, self._together(lambda: first_non_finite(snapshot))), None)
         if non_finite is not None:
             return Written(manifest, non_finite, None)
 
+        draft = folder.path / self._together(lambda: folder.begin(manifest.step) if first else None)[0]
+
         def write_files() -> dict[str, Any]:
-            partial.mkdir(exist_ok=True)
-            files = snapshot.files()
-            for name, (tensors, metadata) in files.items():
-                write_tensors(partial / name, tensors, metadata)
-            return {name: describe_file(partial, name) for name in files}
+            return {name: write_tensors(draft / name, *contents) for name, contents in snapshot.files().items()}
 
         files = {name: entry for written in self._together(write_files) for name, entry in written.items()}
         manifest = dataclasses.replace(manifest, files=files)

@@ -17,7 +17,7 @@ from camshaft.cli import main
 from camshaft.common import models
 from camshaft.handlers import EMA, Accumulate, Checkpoint, ClipGradients, EarlyStopping, Schedule, Validate
 from camshaft.storage.choosing import readable_manifests
-from camshaft.storage.folder import RunFolder
+from camshaft.storage.local_folder import LocalFolder
 from camshaft.storage.retention import ranking
 from tests.support import (
     assert_same,
@@ -317,7 +317,7 @@ def scored(steps, batch=2, held_out=8, crashes=False):
         engine.add_event_handler(Events.FORWARD_STARTED, lambda: 1 / 0)
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(ZeroDivisionError):
         engine.run(Loader(SAMPLES, batch), max_steps=steps)
-    folder = RunFolder(Path("run"))
+    folder = LocalFolder(Path("run"))
     return folder.steps()[::-1], ranking(readable_manifests(folder), ["valid/loss", "min"])[0]
 
 

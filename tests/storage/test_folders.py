@@ -12,7 +12,7 @@ from camshaft import CheckpointError, Events, Every, load_model
 from camshaft.handlers import Checkpoint, EventBus, Validate, ValidationSet
 from camshaft.sinks import JsonlSink, MLflowSink, TensorBoardSink
 from camshaft.storage.choosing import readable_manifests
-from camshaft.storage.folder import RunFolder
+from camshaft.storage.local_folder import LocalFolder
 from tests.sinks.test_jsonl import trained
 from tests.support import Weight, gradients, mean_loss, script_scores, weight_engine
 
@@ -112,7 +112,7 @@ def test_a_run_that_died_before_its_first_save_starts_again_in_silence():
         assert train("run", 2) == (False, -2)
 
 
-@pytest.mark.parametrize("make", [Checkpoint, JsonlSink, TensorBoardSink, lambda path: MLflowSink(spool_dir=path)])
+@pytest.mark.parametrize("make", [JsonlSink, TensorBoardSink, lambda path: MLflowSink(spool_dir=path)])
 def test_a_url_is_refused_and_a_path_is_taken(make):
     for url in ("s3://me:hunter2@bucket/run", Path("gs://bucket/run"), "file:///run", "simplecache::s3://bucket"):
         with pytest.raises(ValueError, match="not a URL") as caught:
@@ -155,12 +155,12 @@ def test_protected_checkpoints_outlast_pruning_and_resumes_and_are_never_the_bes
         engine, _ = weight_engine(checkpoint, Validate(ValidationSet(DATA[:1], loss_fn), EVERY_STEP))
         script_scores(engine, lambda step: step)
         engine.run(DATA, max_steps=steps)
-        return RunFolder(Path("run")).steps()[::-1]
+        return LocalFolder(Path("run")).steps()[::-1]
 
     assert run(3, lambda p, y: p.mean()) == [1, 3]
     with pytest.warns(UserWarning, match=r"loss_fn was"):
         assert [run(6), run(8)] == [[1, 3, 4, 6], [1, 3, 4, 8]]
-    assert [step for step, each in readable_manifests(RunFolder(Path("run"))).items() if each.scores] == [8, 4]
+    assert [step for step, each in readable_manifests(LocalFolder(Path("run"))).items() if each.scores] == [8, 4]
     load_model(model := Weight(), "run", which="best")
     assert model.w.item() == -4
     with pytest.warns(UserWarning, match="not resumed"):

@@ -12,11 +12,11 @@ from typing import Any, cast
 import torch.distributed as dist
 
 from camshaft import Engine, Events, Every, Handler, Phase, on
-from camshaft.kit import Attachment, Run, Score, check_choice, check_when, local_path, notify, plain_numbers, warn
+from camshaft.kit import Attachment, Run, Score, check_choice, check_when, notify, plain_numbers, warn
 from camshaft.storage.choosing import choose, on_first_rank, settle
 from camshaft.storage.errors import CheckpointError
-from camshaft.storage.folder import RunFolder
 from camshaft.storage.manifest import Manifest
+from camshaft.storage.places import as_given, folder_at, location
 from camshaft.storage.retention import Retention
 from camshaft.storage.writer import Writer
 
@@ -32,6 +32,7 @@ _SAVE = "save a checkpoint"
 class Checkpoint(Handler):
     """Save everything to `directory/step_<n>/` on a schedule and at every end or interruption, and resume.
 
+    `directory` may be an `s3://`, `gs://` or `az://` URL, and then the ranks need no shared disk.
     Writing happens in the background. What stays is the union of the `keep_*` rules; the rules
     for models keep weights alone. `resume` may be a step, or False; checkpoints that this passes
     over are set aside. With `resume_once`, later starts with the same `resume` go on from the newest.
@@ -71,7 +72,8 @@ class Checkpoint(Handler):
         if (keep_best or keep_best_models) and score is None:
             raise ValueError("Keeping the best needs a score, as in Checkpoint(..., score='valid/loss').")
         checking.check_extra(extra)
-        self.directory = local_path("directory", directory)
+        place = location("directory", directory)
+        self.directory = as_given(place)
         self.when = when
         self.score = score
         self.mode = mode
@@ -80,10 +82,10 @@ class Checkpoint(Handler):
         self.extra = dict(extra or {})
         self.leave_out = [leave_out] if isinstance(leave_out, str) else list(leave_out)
         #: The folder of the latest checkpoint that it wrote, for listeners of CHECKPOINT_SAVED.
-        self.last_saved: Path | None = None
+        self.last_saved: Path | str | None = None
         self._retention = Retention(keep_last, keep_best, keep_last_models, keep_best_models, keep_every)
         self._score = None if score is None else Score(score, mode)
-        self._folder = RunFolder(self.directory.expanduser().absolute())
+        self._folder = folder_at(place.expanduser().absolute())
         self._has_run = self._due = self._idle = False
         self._demanded_in, self._change = -1, Change()
         self._saved: tuple[Any, ...] | None = None
@@ -93,8 +95,8 @@ class Checkpoint(Handler):
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), **asdict(self._retention), "resume_once": self.resume_once or None}
 
-    def save(self) -> Path:
-        """Save now, wait for the write, and return the checkpoint's folder. Every rank must call it."""
+    def save(self) -> Path | str:
+        """Save now, wait for the write, and return the checkpoint's folder, or its URL. Every rank must call it."""
         if self._idle and self._run.is_active:
             raise CheckpointError("A search for the learning rate is not saved. Call save() in the training after it.")
         if not self._has_run:
@@ -117,7 +119,7 @@ class Checkpoint(Handler):
         self._demanded_in = state.iteration
         if event not in (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED, Events.COMPLETED):
             self._saved = None
-        return self._folder.step_path(state.step)
+        return as_given(self._folder.step_path(state.step))
 
     def request_save(self) -> None:
         """Save at the next chance. Any one rank may ask, at any time."""
@@ -279,7 +281,7 @@ class Checkpoint(Handler):
         if written.non_finite is not None:
             warn(f"Step {step} is not saved, since {written.non_finite} is not finite. The earlier checkpoints stay.")
             return False
-        self.last_saved = self._folder.step_path(step)
+        self.last_saved = as_given(self._folder.step_path(step))
         values = telling.description(self._folder, written.manifest, self.score, written.best_step)
         self._run.publish("checkpoint", values, step)
         self._run.fire(Events.CHECKPOINT_SAVED)

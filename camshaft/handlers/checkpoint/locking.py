@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from camshaft.kit import Run, gather_json
-from camshaft.storage.choosing import on_first_rank
+from camshaft.kit import Run
+from camshaft.storage.choosing import on_every_rank, on_first_rank
 from camshaft.storage.errors import CheckpointError
-from camshaft.storage.folder import LOCK, RunFolder
+from camshaft.storage.places import Folder
 
 
 @contextmanager
-def holding(folder: RunFolder, run: Run) -> Iterator[None]:
+def holding(folder: Folder, run: Run) -> Iterator[None]:
     """Collective. The first rank takes the lock, and clears what a dead run has left."""
     layout = run.state.layout
     with ExitStack() as stack:
@@ -23,6 +23,5 @@ def holding(folder: RunFolder, run: Run) -> Iterator[None]:
                 raise CheckpointError(f"{folder.path} cannot be used for checkpoints: {error}") from error
 
         on_first_rank(layout, take)
-        if not all(gather_json(layout, (folder.path / LOCK).exists())):
-            raise CheckpointError(f"Not every rank sees {folder.path}. Choose a directory that all nodes share.")
+        on_every_rank(layout, folder.check_access)
         yield

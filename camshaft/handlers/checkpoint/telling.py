@@ -5,16 +5,16 @@ from typing import Any
 
 from camshaft import State
 from camshaft.kit import notify
-from camshaft.storage.folder import RunFolder
 from camshaft.storage.manifest import Manifest
+from camshaft.storage.places import Folder, Location
 
 
-def description(folder: RunFolder, manifest: Manifest, score: str | None, best_step: int | None) -> dict[str, Any]:
+def description(folder: Folder, manifest: Manifest, score: str | None, best_step: int | None) -> dict[str, Any]:
     best = None if best_step is None else str(folder.step_path(best_step))
     return {"path": str(folder.step_path(manifest.step)), "score": manifest.scores.get(score or ""), "best": best}
 
 
-def tell_of_resume(state: State, directory: Path, checkpoint: Path) -> None:
+def tell_of_resume(state: State, directory: Path | str, checkpoint: Location) -> None:
     ended = "was stopped early" if state.stopped_early else "has reached its maximum"
     finished = f"the run in {directory} {ended} at step {state.step}, so there is nothing to train."
     if state.stopped_early:
@@ -22,7 +22,7 @@ def tell_of_resume(state: State, directory: Path, checkpoint: Path) -> None:
     notify(finished if state.finished else f"resuming from {checkpoint}.")
 
 
-def tell_of_interruption(state: State, folder: RunFolder) -> None:
+def tell_of_interruption(state: State, folder: Folder) -> None:
     last = max([*folder.manifests, *folder.protected.steps], default=None)
     saved = "No step is saved." if last is None else f"The last one saved is step {last}, in {folder.step_path(last)}."
     remedy = "" if last == state.step else " With GracefulStop() attached, a single Ctrl-C saves first."

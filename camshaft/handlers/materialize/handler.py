@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from camshaft import Engine, Events, Handler, Phase, on
-from camshaft.kit import Attachment, Run, gather_json, local_part, local_path, notify, run_of, suggest
+from camshaft.kit import Attachment, Run, gather_json, local_part, notify, run_of, suggest
+from camshaft.storage.places import location
 
 from .allocating import allocate, drop_meta_state, named_modules, own_tensors
 from .initializing import Init, initialize
@@ -28,8 +28,9 @@ class Materialize(Handler):
     Args:
         init: called as `init(module)` on each module that lacks a value, and on its parents, children first.
             It sees whole tensors, and what it writes to those that were loaded is dropped.
-        weights: a safetensors file, a Hugging Face folder, or a run's or a step's folder. A dict of these,
-            by the name of a submodule or of an `Alternate`'s step, loads each into that part.
+        weights: a safetensors file, a Hugging Face folder, or a run's or a step's folder. It may be a URL in an
+            object store. A dict of these, by the name of a submodule or of an `Alternate`'s step, loads each into
+            that part.
 
     >>> from camshaft import TrainStep
     >>> with torch.device("meta"):
@@ -58,13 +59,13 @@ class Materialize(Handler):
             raise TypeError("weights must be a path, or a dict of paths by the name of a part of the model.")
         self.init = init
         self.weights = weights
-        self._paths: dict[str, Path] = {part: local_path("weights", path).expanduser() for part, path in parts.items()}
+        self._paths = {part: location("weights", path).expanduser() for part, path in parts.items()}
         self._blank: set[Tensor] = set()
         #: The version of each tensor before any checkpoint was restored. It is None once all have their values.
         self._versions: dict[Tensor, int] | None = {}
 
     def settings(self) -> dict[str, Any]:
-        paths = {f"weights.{part}" if part else "weights": path for part, path in self._paths.items()}
+        paths = {f"weights.{part}" if part else "weights": str(path) for part, path in self._paths.items()}
         return {"init": self.init, **paths}
 
     def on_attach(self, attachment: Attachment) -> None:

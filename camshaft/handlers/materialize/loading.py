@@ -1,7 +1,6 @@
 """Reading each rank's share of the weights, one tensor at a time."""
 
 from collections.abc import Collection
-from pathlib import Path
 
 from torch import Tensor, nn
 
@@ -9,13 +8,14 @@ from camshaft import CheckpointError
 from camshaft.kit import Run, notify, warn
 from camshaft.storage.keys import under_own_keys
 from camshaft.storage.modules import load_weights, weights_of
+from camshaft.storage.places import Location
 from camshaft.storage.reading import Stored
 from camshaft.storage.sources import open_weights
 
 from .initializing import listed
 
 
-def load(run: Run, model: nn.Module, path: Path, wanted: Collection[Tensor]) -> set[Tensor]:
+def load(run: Run, model: nn.Module, path: Location, wanted: Collection[Tensor]) -> set[Tensor]:
     """Fill those of the wanted tensors that `path` has, and return them. Collective."""
     own = weights_of(model)
     tensors = {key: value for key, value in own.items() if isinstance(value, Tensor) and value in wanted}
@@ -45,7 +45,7 @@ def load(run: Run, model: nn.Module, path: Path, wanted: Collection[Tensor]) -> 
     return loaded
 
 
-def _tell(path: Path, missing: dict[str, Tensor], unused: list[str]) -> None:
+def _tell(path: Location, missing: dict[str, Tensor], unused: list[str]) -> None:
     """A new head or adapter is usual. Keys that differ on both sides, or an untrained random weight, may be a slip."""
     parts = [f"It lacks {listed(list(missing))}, which will start afresh."] if missing else []
     parts += [f"The model has no {listed(unused)}."] if unused else []

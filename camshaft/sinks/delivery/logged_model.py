@@ -14,6 +14,7 @@ from mlflow import MlflowClient
 from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus, Metric, Run
 from mlflow.exceptions import MlflowException
 
+from camshaft.common.paths import Location
 from camshaft.sinks.delivery.lifeline import Lifeline
 from camshaft.sinks.delivery.remote import legal_key
 
@@ -23,7 +24,7 @@ _NOTE = "note.json"
 _CODE = re.compile(r"(\w+/)*\w+\.py")
 
 
-def stage(folder: Path, weights: Path, checkpoint: Path, record: Mapping[str, Any]) -> str:
+def stage(folder: Path, weights: Path, checkpoint: Location, record: Mapping[str, Any]) -> str:
     """Fill a folder with the model's files and a note for `send`. Returns what tells this model from others."""
     manifest, recipe = json.loads((checkpoint / "manifest.json").read_bytes()), record.get("recipe")
     files = {} if recipe is None else _files(recipe)

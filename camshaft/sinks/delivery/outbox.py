@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from camshaft.common.paths import absolute, remote_path
 from camshaft.sinks.delivery import logged_model
 from camshaft.sinks.delivery.lifeline import Lifeline
 from camshaft.sinks.delivery.remote import RemoteRun
@@ -38,7 +39,7 @@ class Outbox:
         paths = filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])])
         with self._lifeline.working_on(f"export {checkpoint}", seconds=_EXPORT_SECONDS):
             export = subprocess.run(
-                [sys.executable, "-P", "-m", "camshaft.cli", "export", os.path.abspath(checkpoint), draft],
+                [sys.executable, "-P", "-m", "camshaft.cli", "export", absolute(checkpoint), draft],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
@@ -55,7 +56,7 @@ class Outbox:
         shutil.rmtree(draft, ignore_errors=True)
         try:
             with self._lifeline.working_on(f"stage {checkpoint}", seconds=_EXPORT_SECONDS):
-                identity = logged_model.stage(draft, weights, Path(checkpoint), record)
+                identity = logged_model.stage(draft, weights, remote_path(checkpoint) or Path(checkpoint), record)
         except (ValueError, TypeError, KeyError) as error:
             self._lifeline.say(f"MLflow gets only the weights: the spool's record of the model is damaged. {error}")
             return

@@ -1,0 +1,51 @@
+"""The real clients of all three kinds of store, against a server on loopback that refuses them."""
+
+import threading
+import traceback
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from camshaft import CheckpointError
+from tests.storage import stores
+from tests.storage.stores import train
+
+
+@pytest.fixture
+def refusing(monkeypatch):
+    """A server that answers with the statuses in its list, and repeats each request's headers, as S3's errors do."""
+    statuses, seen = [403], []
+
+    class Refuse(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(f"{self.path} {self.headers}")
+            body = f"<Error><Code>No</Code><Message>Bad {stores.TOKEN}</Message><Sent>{seen[-1]}</Sent></Error>"
+            self.send_response(statuses.pop() if statuses[1:] else statuses[0])
+            self.send_header("Content-Length", len(body))
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Refuse) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        stores.use_endpoint(monkeypatch, server.server_port)
+        yield statuses, seen
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("scheme", "sent"), [("s3", stores.KEY_ID), ("gs", "Bearer"), ("az", "SharedKey")])
+def test_a_refusal_is_not_retried_and_shows_no_credentials(refusing, scheme, sent):
+    with pytest.raises(CheckpointError, match=r"cannot be used for checkpoints.*403 Forbidden: No: Bad") as caught:
+        train(f"{scheme}://bucket/run")
+    [request], text = refusing[1], "".join(traceback.format_exception(caught.value))
+    assert sent in request and not any(secret in text for secret in (sent, stores.TOKEN, stores.SECRET))
+
+
+def test_a_busy_store_is_asked_again(refusing):
+    statuses, seen = refusing
+    statuses += [503, 429]
+    with pytest.raises(CheckpointError, match="403"):
+        train()
+    assert len(seen) == 3
