@@ -4,8 +4,10 @@ import functools
 import os
 import re
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -17,11 +19,13 @@ from camshaft.common.notices import warn
 from camshaft.common.options import import_extra
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 #: For how long a request that has failed is tried again.
 OUTAGE_SECONDS = 300.0
+AT_ONCE = 4
 
-_patient: ContextVar[bool] = ContextVar("patient", default=True)
+_is_patient: ContextVar[Callable[[], bool]] = ContextVar("is_patient", default=lambda: True)
 _STATUS = re.compile(r"status code: (\d{3})")
 _SAID = re.compile(r"<(?:Code|Message)>([^<\n]{1,200})")
 _TRANSIENT = re.compile(r"HTTP error: (?!builder)|<Code>RequestTimeout|status code: (408|409|429|5(?!01|07))")
@@ -54,11 +58,25 @@ def _first_user() -> int:
 @contextmanager
 def impatiently() -> Iterator[None]:
     """Requests within it do not wait for the end of an outage."""
-    token = _patient.set(False)
+    token = _is_patient.set(lambda: False)
     try:
         yield
     finally:
-        _patient.reset(token)
+        _is_patient.reset(token)
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """A request mostly waits, so a few are made at once. After an error or Ctrl-C, the others stop retrying."""
+    items, is_patient, over = list(items), _is_patient.get(), threading.Event()
+    if len(items) < 2:
+        return [work(item) for item in items]
+    with ThreadPoolExecutor(
+        AT_ONCE, "camshaft-request", _is_patient.set, (lambda: is_patient() and not over.is_set(),)
+    ) as pool:
+        try:
+            return list(pool.map(work, items))
+        finally:
+            over.set()
 
 
 def request(url: str, send: Callable[[Any], T], *, in_parts: bool = False) -> T:
@@ -74,7 +92,7 @@ def request(url: str, send: Callable[[Any], T], *, in_parts: bool = False) -> T:
         except (library().exceptions.BaseError, FileNotFoundError) as error:
             failure = _translated(error)
         # Out here, the traceback leaves out obstore's error, which may quote a signed request.
-        if not (isinstance(failure, ConnectionError) and _patient.get()):
+        if not (isinstance(failure, ConnectionError) and _is_patient.get()()):
             raise failure
         failed_at = failed_at or time.monotonic()
         if time.monotonic() - failed_at >= OUTAGE_SECONDS:

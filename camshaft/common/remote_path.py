@@ -1,6 +1,5 @@
 """A place in an object store, which is read as a `Path` is."""
 
-import contextvars
 import io
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,28 +9,17 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any, Literal, TypeVar
 
-from camshaft.common.buckets import request
+from camshaft.common.buckets import AT_ONCE, in_parallel, request
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 #: What one request carries. It must arrive within obstore's timeout, which is 30 seconds by default.
 PIECE = 8 * 2**20
-_AT_ONCE = 4
 _MOST_PARTS = 9_000  # S3 allows 10,000
 #: A store copies up to 5 GB by itself, but not always within the timeout.
 LARGEST_COPY = 2**29
 #: obstore's description of an object, or of a write: `e_tag` and `version`, and for an object `size` and more.
 Version = dict[str, Any]
-
-
-def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """A request mostly waits, so a few are made at once."""
-    items, context = list(items), contextvars.copy_context()
-    if len(items) < 2:
-        return [work(item) for item in items]
-    with ThreadPoolExecutor(_AT_ONCE, "camshaft-request") as pool:
-        return list(pool.map(lambda item: context.copy().run(work, item), items))
 
 
 @dataclass(frozen=True)
@@ -68,6 +56,9 @@ class RemotePath:
     def is_symlink(self) -> bool:
         return False
 
+    def mkdir(self, *, exist_ok: bool) -> None:
+        """A folder begins to exist with its first object."""
+
     def request(self, send: Callable[[Any], T], *, in_parts: bool = False) -> T:
         return request(f"{self.scheme}://{self.bucket}", send, in_parts=in_parts)
 
@@ -100,7 +91,7 @@ class RemotePath:
 
     def open(self, mode: Literal["rb"] = "rb") -> io.BufferedReader:
         file = RemoteFile(self)
-        return io.BufferedReader(file, min(file.size + 1, _AT_ONCE * PIECE))
+        return io.BufferedReader(file, min(file.size + 1, AT_ONCE * PIECE))
 
     def read_bytes(self) -> bytes:
         return self.read_with_version()[0]
@@ -126,7 +117,7 @@ class RemotePath:
         if size <= PIECE:
             self.write_bytes(b"".join(pieces()))
             return
-        options = {"chunk_size": max(PIECE, size // _MOST_PARTS), "max_concurrency": _AT_ONCE}
+        options = {"chunk_size": max(PIECE, size // _MOST_PARTS), "max_concurrency": AT_ONCE}
         self.request(lambda store: store.put(self.key, pieces(), **options), in_parts=True)
 
     def copy_to(self, target: "RemotePath") -> None:

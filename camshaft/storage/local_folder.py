@@ -156,7 +156,10 @@ class LocalFolder(RunFolder[Path]):
 
     def _empty(self, folder: Path) -> None:
         for path in sorted(filter(_is_ours, folder.iterdir()), key=lambda path: path.name == _DELETING):
-            (shutil.rmtree if UPLOAD.fullmatch(path.name) and not path.is_symlink() else os.unlink)(path)
+            if UPLOAD.fullmatch(path.name) and path.is_dir() and not path.is_symlink():  # copied from a store
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         with suppress(OSError):  # the user's own files stay, and so does their folder
             folder.rmdir()
 

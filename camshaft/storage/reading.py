@@ -14,8 +14,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from camshaft.common.buckets import in_parallel
 from camshaft.common.paths import Location
-from camshaft.common.remote_path import RemotePath, in_parallel
+from camshaft.common.remote_path import RemotePath
 from camshaft.distributed import shards
 from camshaft.distributed.devices import available_devices
 from camshaft.storage import codec

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from camshaft.common.buckets import Changed, impatiently
-from camshaft.common.remote_path import RemotePath, in_parallel
+from camshaft.common.buckets import Changed, impatiently, in_parallel
+from camshaft.common.remote_path import RemotePath
 from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.folder import LOCK, STEP, RunFolder
 from camshaft.storage.lease import Lease

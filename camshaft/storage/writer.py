@@ -36,7 +36,6 @@ def write_tensors(path: Location, tensors: dict[str, Tensor], metadata: dict[str
     """Returns the file's entry in the manifest."""
     if isinstance(path, RemotePath):
         return upload_tensors(path, tensors, metadata)
-    path.parent.mkdir(exist_ok=True)
     path.touch()
     mode = path.stat().st_mode  # safetensors ignores the umask
     save_file(tensors, path, metadata)
@@ -99,6 +98,7 @@ class Writer:
         draft = folder.path / self._together(lambda: folder.begin(manifest.step) if first else None)[0]
 
         def write_files() -> dict[str, Any]:
+            draft.mkdir(exist_ok=True)
             return {name: write_tensors(draft / name, *contents) for name, contents in snapshot.files().items()}
 
         files = {name: entry for written in self._together(write_files) for name, entry in written.items()}

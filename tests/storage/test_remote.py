@@ -219,3 +219,18 @@ def test_without_obstore_the_extra_is_named(monkeypatch, capsys):
     with pytest.raises(ImportError, match=r'pip install "\.\[obstore\]"'):
         Checkpoint(RUN)
     assert main(["inspect", RUN]) == 1 and "[obstore]" in capsys.readouterr().err
+
+
+def test_state_of_unusual_types_comes_back():
+    def holder(fill):
+        module = nn.Module()
+        for index, dtype in enumerate((torch.complex128, torch.complex64, torch.float8_e4m3fn, torch.bool)):
+            for shape in ((), (0, 2), (3, 2)):
+                module.register_buffer(f"b{index}_{len(shape)}_{sum(shape)}", torch.full(shape, fill).to(dtype))
+        return module
+
+    train(max_steps=1, extra={"odd": holder(1.0)})
+    train(max_steps=1, extra={"odd": (resumed := holder(0.0))})
+    for name, tensor in holder(1.0).named_buffers():
+        own = resumed.get_buffer(name)
+        assert own.dtype == tensor.dtype and own.tolist() == tensor.tolist()

@@ -1,14 +1,17 @@
 """The real clients of all three kinds of store, against a server on loopback that refuses them."""
 
 import threading
+import time
 import traceback
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from camshaft import CheckpointError
+from camshaft.common import buckets
+from camshaft.common.paths import remote_path
 from tests.storage import stores
-from tests.storage.stores import train
+from tests.storage.stores import RUN, train
 
 
 @pytest.fixture
@@ -49,3 +52,22 @@ def test_a_busy_store_is_asked_again(refusing):
     with pytest.raises(CheckpointError, match="403"):
         train()
     assert len(seen) == 3
+
+
+def test_an_interruption_ends_the_retries_of_the_other_requests(refusing, monkeypatch):
+    monkeypatch.setattr(buckets, "OUTAGE_SECONDS", 20)
+    statuses, seen = refusing
+    statuses[:], failures = [503], []
+
+    def work(interrupts):
+        while interrupts and not seen:
+            time.sleep(0.01)
+        if interrupts:
+            raise KeyboardInterrupt
+        with pytest.raises(ConnectionError) as caught:
+            remote_path(RUN).exists()
+        failures.append(str(caught.value))
+
+    with pytest.raises(KeyboardInterrupt):
+        buckets.in_parallel(work, [True, False])
+    assert "503" in failures[0] and "has failed for over" not in failures[0]
