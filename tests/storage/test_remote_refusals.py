@@ -10,6 +10,7 @@ import pytest
 from camshaft import CheckpointError
 from camshaft.common import buckets
 from camshaft.common.paths import remote_path
+from camshaft.storage.places import folder_at
 from tests.storage import stores
 from tests.storage.stores import RUN, train
 
@@ -27,6 +28,9 @@ def refusing(monkeypatch):
             self.send_header("Content-Length", len(body))
             self.end_headers()
             self.wfile.write(body.encode())
+
+        def do_HEAD(self):
+            self.send_error(statuses[0])
 
         def log_message(self, *_):
             pass
@@ -71,3 +75,8 @@ def test_an_interruption_ends_the_retries_of_the_other_requests(refusing, monkey
     with pytest.raises(KeyboardInterrupt):
         buckets.in_parallel(work, [True, False])
     assert "503" in failures[0] and "has failed for over" not in failures[0]
+
+
+def test_a_rank_that_the_store_refuses_is_told_the_remedy(refusing):
+    with pytest.raises(CheckpointError, match=r"Not every rank sees s3://bucket/run .*403.*the same endpoint"):
+        folder_at(remote_path(RUN)).check_access()
