@@ -44,7 +44,7 @@ class Handler:
     `Scores` that a validator reports. `offered_weights()` returns the tensors, by parameter name,
     that validation sees in place of the model's. `on_publish(topic, step, values)` receives what
     any handler publishes. `has_ended_run()` says whether an end that it requested still holds.
-    `offered_seed()` returns the run's seed.
+    `offered_seed()` returns the run's seed. With `rolls_back = True`, `Rollback` puts its state back too.
 
     >>> from camshaft import Events
     >>> class CountSkips(Handler):

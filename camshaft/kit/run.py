@@ -183,7 +183,10 @@ class Run:
         self._controller.fire(event)
 
     def publish(self, topic: str, values: Mapping[str, Any], step: int | None = None) -> None:
-        """Give values to every handler that has `on_publish`, and so to the sinks. `step` defaults to the current."""
+        """Give values to every handler that has `on_publish`, and so to the sinks.
+
+        `step` defaults to the current one. The topic "incident" is sent at once, and may come from any thread.
+        """
         for handler in self.handlers_with("on_publish"):
             handler.on_publish(topic, self.state.step if step is None else step, values)
 

@@ -26,9 +26,19 @@ def encode(value: Any, put: Callable[[Tensor, str], Any], path: str = "", depth:
     if depth > MAX_DEPTH:
         raise CheckpointError(f"{path[:200]} is nested over {MAX_DEPTH} deep, or holds itself. Flatten it.")
 
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if type(value) in subclasses.PLAIN and value.layout == torch.strided:
+        return {"tensor": put(value, path)}
+
     def inner(item: Any, key: object) -> Any:
         return encode(item, put, f"{path}/{key}" if path else str(key), depth + 1)
 
+    def pairs() -> list[Any]:
+        return [[key if type(key) is str else inner(key, "key"), inner(item, key)] for key, item in value.items()]
+
+    if type(value) is dict:
+        return {"dict": pairs()}
     if isinstance(value, Tensor) and value.layout != torch.strided:
         return {"sparse": _sparse_parts(value, put, path)}
     if isinstance(value, Tensor):
@@ -37,8 +47,6 @@ def encode(value: Any, put: Callable[[Tensor, str], Any], path: str = "", depth:
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {"numpy": [value.dtype.str, shape, put(_as_tensor(value.tobytes()), path)]}
-    if value is None or type(value) in (bool, int, str):
-        return value
     if type(value) is float:
         return value if math.isfinite(value) else {"float": repr(value)}
     if isinstance(value, list):
@@ -48,7 +56,7 @@ def encode(value: Any, put: Callable[[Tensor, str], Any], path: str = "", depth:
             return {tag: [inner(item, index) for index, item in enumerate(value)]}
     if isinstance(value, Mapping):
         tag = next((tag for tag, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
-        return {tag: [[inner(key, "key"), inner(item, key)] for key, item in value.items()]}
+        return {tag: pairs()}
     if isinstance(value, deque):
         return {"deque": [value.maxlen, inner(list(value), "items")]}
     if isinstance(value, bytes):

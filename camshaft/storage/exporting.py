@@ -27,8 +27,12 @@ class Entry(NamedTuple):
     dtype: torch.dtype
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.stored.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def size_in_bytes(size: int | str) -> int:
@@ -89,8 +93,7 @@ def _write_all(files: Mapping[Path, Mapping[str, Entry]], metadata: Mapping[str,
 
 def _stream(path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> None:
     """safetensors' own writer needs all tensors at once."""
-    kinds = {key: (entry.dtype, entry.stored.shape) for key, entry in entries.items()}
-    start, keys = header(kinds, {"format": "pt", **metadata})
+    start, keys, _ = header(entries, {"format": "pt", **metadata})
     with path.open("wb") as file:
         file.write(start)
         for entry in (entries[key] for key in keys if entries[key].nbytes):

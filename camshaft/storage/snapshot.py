@@ -1,7 +1,11 @@
 """A copy of the state on the host, which can be written while training goes on."""
 
+import gc
 import json
+import math
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,10 +14,22 @@ from torch.distributed.tensor import DTensor
 
 from camshaft.distributed import shards
 from camshaft.storage import codec
-from camshaft.storage.subclasses import is_wrapper, plain_parts
+from camshaft.storage.subclasses import PLAIN, is_wrapper, plain_parts
 
 #: By part and name. They are used again by the next snapshot, since new pages cost more than the copy.
 Buffers = dict[tuple[str, str], Tensor]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A snapshot makes a few short-lived containers for each tensor, and collecting would take most of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Snapshot:
@@ -30,7 +46,7 @@ class Snapshot:
         self.weights: list[tuple[str, Tensor, bool]] = []
         self._buffers, self._spare = buffers, dict(buffers)
         buffers.clear()
-        self._trees: dict[str, Any] = {}
+        self._trees: dict[str, str] = {}
         self._notes: dict[str, dict[str, Any]] = defaultdict(dict)
         self._names: set[tuple[str, str]] = set()
         self._seen: dict[Any, tuple[Tensor, list[str]]] = {}
@@ -38,7 +54,7 @@ class Snapshot:
         self._devices: set[torch.device] = set()
 
     def add(self, part: str, tree: Any) -> None:
-        self._trees[part] = codec.encode(tree, lambda tensor, path: self._put(part, tensor, path))
+        self._trees[part] = json.dumps(codec.encode(tree, lambda tensor, path: self._put(part, tensor, path)))
 
     def has(self, part: str) -> bool:
         return part in self._trees
@@ -47,6 +63,7 @@ class Snapshot:
         for device in self._devices:
             torch.cuda.synchronize(device)
         self._seen.clear()
+        self._names.clear()
         self._spare.clear()
 
     def files(self) -> dict[str, tuple[dict[str, Tensor], dict[str, str]]]:
@@ -57,12 +74,14 @@ class Snapshot:
             if has_tree or self.tensors[part]:
                 split = part == "local" or part in self._sharded
                 name = f"{part}.rank_{self.rank:05d}.safetensors" if split else f"{part}.safetensors"
-                header = {"notes": self._notes[part], **({"tree": tree} if has_tree else {})}
-                files[name] = self.tensors[part], {"format": "pt", "camshaft": json.dumps(header)}
+                fields = f'"notes": {json.dumps(self._notes[part])}' + (f', "tree": {tree}' if has_tree else "")
+                files[name] = self.tensors[part], {"format": "pt", "camshaft": f"{{{fields}}}"}
         return files
 
     def _put(self, part: str, tensor: Tensor, path: str) -> list[str]:
-        if isinstance(tensor, DTensor) and part == "local":
+        is_plain = type(tensor) in PLAIN
+        is_sharded = not is_plain and isinstance(tensor, DTensor)
+        if is_sharded and part == "local":
             part = "state"
         key = identity(tensor), part == "local"
         if key in self._seen:
@@ -72,18 +91,19 @@ class Snapshot:
             name += "'"
         self._names.add((part, name))
         self._seen[key] = tensor, [part, name]  # the tensor too, or its address could be used again
-        if isinstance(tensor, DTensor):
+        if is_sharded:
+            assert isinstance(tensor, DTensor)
             self._sharded.add(part)
             if shards.is_first_copy(tensor, self.rank):
                 box = shards.local_box(tensor)
                 piece = plain_parts(tensor)[0].reshape([stop - start for start, stop in box])
                 self._keep(part, name, piece, shape=list(tensor.shape), offset=[start for start, _ in box])
         elif part == "local" or self.rank == 0:
-            self._keep(part, name, plain_parts(tensor)[0])
+            self._keep(part, name, tensor if is_plain else plain_parts(tensor)[0])
         return [part, name]
 
     def _keep(self, part: str, name: str, tensor: Tensor, **note: Any) -> None:
-        tensor = tensor.detach()
+        tensor = tensor.detach() if tensor.requires_grad else tensor
         if not tensor.is_cpu and part in ("state", "local"):
             note["device"] = tensor.device.type
         if tensor.dtype == torch.complex128:  # safetensors has no such type
@@ -101,7 +121,8 @@ class Snapshot:
 
 def identity(tensor: Tensor) -> Any:
     """Equal for two names of one tensor, and different for two views into one storage."""
-    if isinstance(tensor, DTensor) or tensor.layout != torch.strided or not tensor.numel() or is_wrapper(tensor):
+    has_no_memory = type(tensor) not in PLAIN and (isinstance(tensor, DTensor) or is_wrapper(tensor))
+    if has_no_memory or tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
@@ -109,6 +130,8 @@ def identity(tensor: Tensor) -> Any:
 def is_finite(tensor: Tensor, *, allow_infinity: bool = False) -> bool:
     values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     if values.layout != torch.strided or not values.is_floating_point() or not values.numel() or values.itemsize == 1:
+        return True
+    if math.isfinite(values.detach().sum()):
         return True
     extremes = torch.stack(torch.aminmax(values))  # NaN shows in both, and nothing large is allocated
     return not extremes.isnan().any() and (allow_infinity or not extremes.isinf().any())

@@ -13,6 +13,8 @@ from camshaft.storage.errors import CheckpointError
 
 #: The key that marks a dict as the parts of such a tensor.
 MARK = "<tensor subclass>"
+#: Most tensors are of these very types, which is quicker to ask than `isinstance`.
+PLAIN = (Tensor, nn.Parameter)
 
 
 def _name(kind: type) -> str:

@@ -1,13 +1,15 @@
-"""The safetensors format, where its library cannot serve: a file that is streamed, or is in an object store.
+"""The safetensors format, where its library cannot serve.
 
+The library cannot stream a file or reach an object store, and takes several times as long for many small tensors.
 A file is the length of a header, that header as JSON, and the tensors' bytes.
 """
 
 import functools
 import hashlib
+import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -17,10 +19,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Tensor
 
+from camshaft.common.paths import Location
 from camshaft.common.remote_path import PIECE, RemoteFile, RemotePath
 from camshaft.storage.errors import CheckpointError
 
 _LONGEST_HEADER = 100_000_000  # as in safetensors
+_SMALL_WRITES = 2**20
 
 
 @functools.cache
@@ -45,20 +49,20 @@ def _dtypes() -> dict[str, torch.dtype]:
     return found
 
 
-def header(
-    tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], metadata: Mapping[str, str]
-) -> tuple[bytes, list[str]]:
-    """The start of a file for tensors of these types and shapes, and the order in which their bytes must follow."""
-    keys = sorted(tensors, key=lambda key: -tensors[key][0].itemsize)  # so that each is aligned
-    fields: dict[str, object] = {"__metadata__": metadata}
-    start = 0
+def header(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> tuple[bytes, list[str], int]:
+    """For things with a `dtype` and a `shape`: a file's start, the order in which their bytes follow, and its size."""
+    keys = sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize)  # so that each is aligned
+    # As text, since thousands of dicts would set off the garbage collector.
+    fields, end = [f'"__metadata__":{json.dumps(metadata)}'], 0
     for key in keys:
-        dtype, shape = tensors[key]
-        span, (name, packed) = [start, start := start + math.prod(shape) * dtype.itemsize], _described(dtype)
-        fields[key] = {"dtype": name, "shape": [*shape[:-1], *(n * packed for n in shape[-1:])], "data_offsets": span}
-    text = json.dumps(fields, separators=(",", ":")).encode()
+        dtype, shape = tensors[key].dtype, list(tensors[key].shape)
+        start, end, (name, packed) = end, end + math.prod(shape) * dtype.itemsize, _described(dtype)
+        if shape:
+            shape[-1] *= packed
+        fields.append(f'{json.dumps(key)}:{{"dtype":"{name}","shape":{shape},"data_offsets":[{start},{end}]}}')
+    text = f"{{{','.join(fields)}}}".encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, keys
+    return len(text).to_bytes(8, "little") + text, keys, 8 + len(text) + end
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -66,20 +70,23 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())
 
 
-def upload_tensors(path: RemotePath, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> dict[str, Any]:
-    """Send them from where they are, with no copy of the whole. Returns the file's entry in the manifest."""
-    start, keys = header({key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}, metadata)
-    views = [memoryview(start), *(bytes_of(tensors[key]) for key in keys)]
-    size, digest = sum(map(len, views)), hashlib.sha256()
+def save_file(tensors: Mapping[str, Tensor], path: Location, metadata: Mapping[str, str]) -> dict[str, Any]:
+    """Write them from where they are, with no copy of the whole. Returns the file's entry in the manifest."""
+    (start, keys, size), digest = header(tensors, metadata), hashlib.sha256()
 
     def pieces() -> Iterator[memoryview]:
         nonlocal digest
         digest = hashlib.sha256()
-        for piece in (view[offset : offset + PIECE] for view in views for offset in range(0, len(view), PIECE)):
-            digest.update(piece)
-            yield piece
+        for view in itertools.chain([memoryview(start)], (bytes_of(tensors[key]) for key in keys)):
+            for offset in range(0, len(view), PIECE):
+                digest.update(piece := view[offset : offset + PIECE])
+                yield piece
 
-    path.upload(pieces, size)
+    if isinstance(path, RemotePath):
+        path.upload(pieces, size)
+    else:
+        with path.open("wb", buffering=_SMALL_WRITES) as file:
+            file.writelines(pieces())
     return {"sha256": digest.hexdigest(), "bytes": size}
 
 

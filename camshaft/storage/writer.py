@@ -1,12 +1,10 @@
 """Writing snapshots in the background, one at a time."""
 
 import dataclasses
-import os
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from camshaft.common.paths import Location
@@ -15,11 +13,11 @@ from camshaft.distributed.collectives import together
 from camshaft.distributed.layout import Layout
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.folder import sync
-from camshaft.storage.manifest import Manifest, describe_file
+from camshaft.storage.manifest import Manifest
 from camshaft.storage.places import Folder
 from camshaft.storage.retention import Retention, ranking
 from camshaft.storage.snapshot import Snapshot, first_non_finite
-from camshaft.storage.tensor_files import upload_tensors
+from camshaft.storage.tensor_files import save_file
 
 #: The writers talk through a group of their own, so that they never cross the training's messages.
 GROUP = "save"
@@ -34,14 +32,10 @@ class Written(NamedTuple):
 
 def write_tensors(path: Location, tensors: dict[str, Tensor], metadata: dict[str, str]) -> dict[str, Any]:
     """Returns the file's entry in the manifest."""
-    if isinstance(path, RemotePath):
-        return upload_tensors(path, tensors, metadata)
-    path.touch()
-    mode = path.stat().st_mode  # safetensors ignores the umask
-    save_file(tensors, path, metadata)
-    os.chmod(path, mode)
-    sync(path)
-    return describe_file(path.parent, path.name)
+    entry = save_file(tensors, path, metadata)
+    if not isinstance(path, RemotePath):
+        sync(path)
+    return entry
 
 
 class Writer:

@@ -142,7 +142,7 @@ def memory_of_an_upload(url, megabytes):
     tensors = {str(index): torch.ones(megabytes * 2**17) for index in range(2)}
     remote_path(url).exists()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    size = tensor_files.upload_tensors(remote_path(url), tensors, {})["bytes"]
+    size = tensor_files.save_file(tensors, remote_path(url), {})["bytes"]
     unit = 1 if sys.platform == "darwin" else 1024
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * unit / size
 

@@ -148,7 +148,7 @@ def test_a_listener_can_note_its_progress():
 def test_a_disk_that_never_answers_is_a_hang_in_the_end(monkeypatch):
     incidents, save_file = Incidents(), writer.save_file
     monkeypatch.setattr(pulse, "LONG_WORK_SECONDS", 0.5)
-    monkeypatch.setattr(writer, "save_file", lambda *args: (incidents.hang_until_told(), save_file(*args)))
+    monkeypatch.setattr(writer, "save_file", lambda *args: (incidents.hang_until_told(), save_file(*args))[1])
     weight_engine(Watchdog(0.1), Checkpoint("run"), incidents)[0].run(BATCHES)
     assert "Its checkpoint writer" in incidents.hang["text"] and incidents.hang["seconds"] > 0.5
 

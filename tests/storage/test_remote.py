@@ -156,7 +156,7 @@ def test_files_are_written_and_read_as_safetensors_does(kinds):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(remote_module, "PIECE", 24)
         patch.setattr(tensor_files, "PIECE", 24)
-        entry = tensor_files.upload_tensors(path := remote_path(f"{RUN}/ours.safetensors"), tensors, {})
+        entry = tensor_files.save_file(tensors, path := remote_path(f"{RUN}/ours.safetensors"), {})
         assert_same(load(path.read_bytes()), tensors)
         assert entry["bytes"] == len(path.read_bytes())
         path.write_bytes(save(tensors))

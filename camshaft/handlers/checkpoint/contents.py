@@ -22,7 +22,7 @@ from camshaft.storage import codec
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.modules import holds_merged_weights, plain_key, weights_of
 from camshaft.storage.optimizers import Options, optimizer_state, options_of
-from camshaft.storage.snapshot import Buffers, Snapshot, is_finite
+from camshaft.storage.snapshot import Buffers, Snapshot, collector_paused, is_finite
 from camshaft.storage.subclasses import plain_parts
 
 from .frozen import Frozen
@@ -138,6 +138,7 @@ class Contents:
         self._last_seen = [options_of(optimizer) for optimizer in self.run.state.optimizers]
         self._buffers.clear()
 
+    @collector_paused()
     def snapshot(self) -> Snapshot:
         """Collective."""
         run, state, progress = self.run, self.run.state, self.run.progress()
