@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from text_files import printable, read_text
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from camshaft import CheckpointError, Engine, Every, Handler, Loader, Mixture, TrainStep
 from camshaft.handlers import (
@@ -67,24 +68,15 @@ class Transformer(nn.Module):
         return self.head(self.norm(self.blocks(x)))
 
 
-class Windows:
-    """Runs of CONTEXT characters that begin every `stride`, each with the characters that follow them."""
-
-    def __init__(self, tokens: Tensor, stride: int) -> None:
-        self.tokens = tokens
-        # Windows that do not overlap go on to the very end, so that every character is scored once.
-        self.starts = range(0, len(tokens) - (1 if stride == CONTEXT else CONTEXT), stride)
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        run = self.tokens[self.starts[index] :][: CONTEXT + 1]
-        padding = (0, CONTEXT + 1 - len(run))
-        return F.pad(run[:-1], padding), F.pad(run[1:], padding, value=-100)
+def windows(tokens: Tensor, stride: int) -> TensorDataset:
+    """Runs of characters, each with the characters that follow. They are views, so they take no memory."""
+    # Windows that do not overlap go on to the very end, so that every character is scored once.
+    padding = (0, -(len(tokens) - 1) % stride)
+    inputs, targets = F.pad(tokens[:-1], padding), F.pad(tokens[1:], padding, value=-100)
+    return TensorDataset(inputs.unfold(0, CONTEXT, stride), targets.unfold(0, CONTEXT, stride))
 
 
-def make_loader(sources: list[Windows], weights: list[float] | None) -> Loader:
+def make_loader(sources: list[TensorDataset], weights: list[float] | None) -> Loader:
     if len(sources) == 1 and weights is None:
         return Loader(sources[0], BATCH, shuffle=True)
     # A mixture shuffles its sources itself, and its length costs nothing, so one epoch outlasts any run.
@@ -100,7 +92,7 @@ def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
         {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.99))
+    return torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.99), fused=True)
 
 
 def make_handlers(held_out: Tensor, steps: int, out: Path, device: str = "auto") -> list[Handler]:
@@ -110,7 +102,7 @@ def make_handlers(held_out: Tensor, steps: int, out: Path, device: str = "auto")
         GradientSync(),
         ClipGradients(1.0),
         WarmupCosine(warmup_steps=min(100, max(steps // 10, 1)), min_lr=1e-4),
-        Validate(Loader(Windows(held_out, stride=CONTEXT), 64), when=Every(steps=250)),
+        Validate(Loader(windows(held_out, stride=CONTEXT), 64), when=Every(steps=250)),
         Checkpoint(out, when=Every(steps=250), keep_last=1, keep_best=1, score="valid/loss"),
         GracefulStop(),
         Throughput(),
@@ -148,7 +140,7 @@ def main(argv: list[str] | None = None) -> None:
     parts = [torch.tensor([numbers[c] for c in text]).tensor_split([len(text) * 9 // 10]) for text in texts]
     held_out = torch.cat([last_tenth for _, last_tenth in parts])
     try:
-        loader = make_loader([Windows(training, stride=1) for training, _ in parts], args.weights)
+        loader = make_loader([windows(training, stride=1) for training, _ in parts], args.weights)
     except ValueError as error:
         parser.error(f"--{error}")
 

@@ -14,7 +14,7 @@ from camshaft.losses.means import Number
 from camshaft.losses.recording import Recorder
 from camshaft.losses.reductions import Part, Samples, count_classes, count_of_one_mean, parts_of
 
-_BATCHES_LOOKED_AT = 16
+BATCHES_LOOKED_AT = 16
 _COUNTS_LINE = (
     'return a dict of means and pass TrainStep(..., counts=lambda batch: {"name": its number of targets, ...})'
 )
@@ -51,7 +51,7 @@ class Counter:
         """Return the count of each of a loss's means. With `as_one`, they get one weight, so must be in proportion."""
         if hasattr(type(loss_fn), "count_targets"):
             return [guess_count(loss_fn, target, batch)] * len(values)
-        has_looked = not self.matters or (self._batches >= _BATCHES_LOOKED_AT and not self._first_shares)
+        has_looked = not self.matters or (self._batches >= BATCHES_LOOKED_AT and not self._first_shares)
         if has_looked and self._training and len(values) == 1 and (own := count_of_one_mean(values[0])) is not None:
             self._batches += self.matters
             return [own]
@@ -93,7 +93,7 @@ class Counter:
 
     def _is_scaled_by_the_batch(self, parts: list[Part], batch: Any) -> bool:
         """As in `errors.mean() / mask.mean()`. It reads values, so only the first few batches are looked at."""
-        if self._batches > _BATCHES_LOOKED_AT:
+        if self._batches > BATCHES_LOOKED_AT:
             return False
         scalars = [each for part in parts for each in (*part.factors, part.weights) if each is not None]
         factors = [float(each) for each in scalars if not getattr(each, "ndim", 0)]
@@ -106,7 +106,7 @@ class Counter:
         return any(_is_normalized(part.weights, batch_size(batch)) for part in parts if part.weights is not None)
 
     def _check_that_it_follows_the_batch(self, part: Part, batch: Any) -> None:
-        if part.kind != "classes" and not isinstance(part.count, Tensor) and self._batches <= _BATCHES_LOOKED_AT:
+        if part.kind != "classes" and not isinstance(part.count, Tensor) and self._batches <= BATCHES_LOOKED_AT:
             self._lengths.add((part.count, batch_size(batch)))
             if len(self._lengths) > 1 and len({count for count, _ in self._lengths}) == 1 and self._batches > 2:
                 self._warn(

@@ -3,12 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from camshaft.data.batches import tensors_in
 from camshaft.data.host_copies import FollowLabels
+from camshaft.losses.counting import BATCHES_LOOKED_AT, guess_count
+from camshaft.losses.loss import Loss
 from camshaft.losses.recording import Recorder
+
+_OVER_CLASSES, _OVER_VALUES = (nn.CrossEntropyLoss, nn.NLLLoss), (nn.MSELoss, nn.L1Loss)
 
 
 class Watcher:
@@ -21,6 +26,7 @@ class Watcher:
         self._mode: TorchFunctionMode | None = None if training else Recorder()
         #: None until a prediction has been seen.
         self._loss_in_model: bool | None = None
+        self._batches = 0
 
     def count_was_on_the_device(self) -> None:
         self._mode = self._mode or FollowLabels()
@@ -39,9 +45,29 @@ class Watcher:
         if self._mode is None or hasattr(type(loss_fn), "count_targets"):
             return loss_fn(prediction, target)
         if isinstance(self._mode, Recorder):
+            self._batches += 1
+            if _is_over_its_target(loss_fn, prediction, target, has_been_checked=self._batches > BATCHES_LOOKED_AT):
+                return Loss(loss_fn(prediction, target), guess_count(loss_fn, target, None))
             self._mode.begin(prediction)
         with self._mode:
             return loss_fn(prediction, target)
+
+
+def _is_over_its_target(loss_fn: Any, prediction: Any, target: Any, *, has_been_checked: bool) -> bool:
+    """Whether the target alone gives the exact count, which saves most of what a small validation batch costs."""
+    kind = type(loss_fn)
+    if kind not in (*_OVER_CLASSES, *_OVER_VALUES) or type(prediction) is not Tensor or type(target) is not Tensor:
+        return False
+    if (
+        loss_fn.reduction != "mean"
+        or loss_fn._forward_hooks
+        or loss_fn._forward_pre_hooks
+        or "forward" in vars(loss_fn)
+    ):
+        return False
+    if kind in _OVER_CLASSES:
+        return target.dtype == torch.int64
+    return has_been_checked and target.is_floating_point() and prediction.shape == target.shape
 
 
 def _needs_no_model(loss_fn: Any) -> bool:

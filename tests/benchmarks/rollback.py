@@ -77,7 +77,7 @@ def rollback_heals(device, steps=2000):
         if ruined:
             engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=700), lambda: blow_up(model))
         with contextlib.redirect_stdout(io.StringIO()):
-            state = engine.run(example.make_loader([example.Windows(training, stride=1)], None), max_steps=steps)
+            state = engine.run(example.make_loader([example.windows(training, stride=1)], None), max_steps=steps)
         return [state.metrics["valid/loss"]], " ".join(told) or "no rollback"
 
     healed, note = train("healed", Rollback(), ruined=True)

@@ -38,9 +38,9 @@ def test_otherwise_the_message_names_the_cause(raw, cause):
 
 def test_validation_scores_every_held_out_character_once():
     targets = torch.cat(
-        [window[1] for window in map(language_model.Windows(torch.arange(200), 64).__getitem__, range(4))]
+        [window[1] for window in map(language_model.windows(torch.arange(200), 64).__getitem__, range(4))]
     )
-    assert len(language_model.Windows(torch.arange(200), 64)) == 4 and targets[targets >= 0].tolist() == list(
+    assert len(language_model.windows(torch.arange(200), 64)) == 4 and targets[targets >= 0].tolist() == list(
         range(1, 200)
     )
 

@@ -62,3 +62,22 @@ def test_a_models_own_loss_and_a_forward_function():
 def test_bad_input(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         evaluate(**{"model": token_model(), "data": Loader(LABELLED, 4), "loss_fn": token_loss, **options})
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.5], dtype=torch.float64), ignore_index=1, label_smoothing=0.1),
+        nn.NLLLoss(),
+        nn.MSELoss(),
+        nn.L1Loss(),
+    ],
+)
+def test_torchs_own_losses_over_many_uneven_batches(loss_fn):
+    sizes, over_classes = [1 + index % 5 for index in range(40)], hasattr(loss_fn, "ignore_index")
+    outputs = torch.randn(sum(sizes), 3, dtype=torch.float64)
+    targets = torch.randint(3, (sum(sizes),)) if over_classes else torch.randn_like(outputs)
+    batches = list(zip(outputs.split(sizes), targets.split(sizes), strict=True))
+    assert evaluate(nn.Identity(), batches, loss_fn)["loss"] == pytest.approx(
+        loss_fn(outputs, targets).item(), abs=1e-12
+    )

@@ -237,7 +237,7 @@ def test_checking_the_factory_changes_nothing_in_the_run(uri, monkeypatch):
         models.append(engine.run(DATA).model)
         shutil.rmtree("run")
     assert_same(*models)
-    assert not models[1]._forward_pre_hooks  # noqa: SLF001
+    assert not models[1]._forward_pre_hooks
 
 
 def _nested():
@@ -363,7 +363,7 @@ def test_only_the_steps_call_in_the_models_own_turn_is_logged(uri, quick):
     sink = MLflowSink("e", uri, log_model="last", model_factory=factories.Scaled)
     engine.attach(Checkpoint("run"), EventBus(sink)).run(DATA)
     assert np.array_equal(quick.pyfunc.load_model(sink.model_uri).predict(inputs.numpy()), model(inputs, 2).detach())
-    assert not model._forward_pre_hooks  # noqa: SLF001
+    assert not model._forward_pre_hooks
 
 
 def logging(uri, factory):
