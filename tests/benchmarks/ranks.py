@@ -29,8 +29,9 @@ def on_two_ranks(*arguments):
 
 
 def two_ranks(device):
-    ratios, note = on_two_ranks("time_steps", device)
-    yield Row("2 ranks, Accumulate(4) / DDP with no_sync", ratios, "<= 1.03", note)
+    for work, accumulated in (("2 ranks / DDP", 1), ("2 ranks, Accumulate(4) / DDP with no_sync", 4)):
+        ratios, note = on_two_ranks("time_steps", device, accumulated)
+        yield Row(work, ratios, "<= 1.03", note)
 
 
 def rank_memory(device):
@@ -46,27 +47,29 @@ def mlp(width, layers):
     return nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(width, width), nn.ReLU())))
 
 
-def time_steps(device):
+def time_steps(device, accumulated):
+    accumulated = int(accumulated)
     join(device, timedelta(minutes=5))
     model, plain, loss_fn, counter = mlp(512, 3).to(device), mlp(512, 3).to(device), nn.MSELoss(), itertools.count(1)
     ddp = nn.parallel.DistributedDataParallel(plain, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(plain.parameters())
 
     def by_hand(batch):
-        closes = next(counter) % 4 == 0
+        closes = next(counter) % accumulated == 0
         with contextlib.nullcontext() if closes else ddp.no_sync():
-            (loss_fn(ddp(batch[0]), batch[1]) / 4).backward()
+            loss = loss_fn(ddp(batch[0]), batch[1])
+            (loss / accumulated if accumulated > 1 else loss).backward()
         if closes:
             optimizer.step()
             optimizer.zero_grad()
 
     torch.manual_seed(launch().rank)
     batches = [tuple(torch.randn(2, 128, 512, device=device)) for _ in range(8)]
-    data = Alternating(batches, by_hand, device, block=20, blocks=200)
+    data = Alternating(batches, by_hand, device, block=20, blocks=120)
     engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters()), loss_fn))
-    engine.attach(GradientSync(), Accumulate(4)).run(data)
+    engine.attach(GradientSync(), Accumulate(accumulated)).run(data)
     assert_same(model, plain)
-    return data.ratios(), data.note(4)
+    return data.ratios(), data.note(accumulated)
 
 
 def measure_memory(device, strategy):

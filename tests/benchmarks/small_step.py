@@ -97,7 +97,7 @@ TRAINERS = {
     "camshaft, no logging": (lambda model, optimizer, data: engine_for(model, optimizer).run(data), ""),
     "camshaft, MLflow on every step": (
         lambda model, optimizer, data: engine_for(model, optimizer, logging_bus()).run(data),
-        "<= 1.10",
+        "<= 1.05",
     ),
     "AutoTrainer": (auto, "<= 0.85"),
     "bare loop, fused and foreach": (tuned, ""),
