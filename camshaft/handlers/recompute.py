@@ -2,8 +2,9 @@
 
 import functools
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,17 @@ from camshaft import Engine, Events, Handler, Phase, on
 from camshaft.kit import Attachment, preserved_randomness, run_of, same_on_all_ranks
 
 Layer = type[nn.Module] | nn.Module
+_PLAIN = (int, float, str, type(None), Tensor)
+_GENERATORS = frozenset((torch.Generator, random.Random, np.random.Generator, np.random.RandomState))
+#: An unsaved buffer with more elements is taken for a table, such as a mask, whose copies would cost memory.
+_LARGEST_COPIED = 2**16
 
 
 class Recompute(Handler):
     """Keep only the inputs of some layers for the backward pass, and compute the rest again there.
 
     The update is the same bit for bit: the second pass draws the same dropout masks, and changes no
-    buffer. The model's keys stay as they are.
+    buffer or attribute. The model's keys stay as they are.
 
     Args:
         layers: a class of modules or one of the model's modules, or a list of either.
@@ -95,7 +100,7 @@ class Recompute(Handler):
     def remember_buffers(self, engine: Engine) -> None:
         """A compiled layer's second pass is out of our hands, and may move its running statistics again."""
         if any(module._compiled_call_impl is not None for module in _called(run_of(engine).state.model)):
-            self._buffers = [(each, each.clone()) for layer in self._modules for _, _, each in _saved_buffers(layer)]
+            self._buffers = [(each, each.clone()) for layer in self._modules for each in _saved_buffers(layer)]
 
     @on(Events.BACKWARD_COMPLETED, phase=Phase.PLACE)
     @same_on_all_ranks
@@ -103,6 +108,14 @@ class Recompute(Handler):
         while self._buffers:
             buffer, before = self._buffers.pop()
             buffer.data.copy_(before)
+
+    @on(Events.EXCEPTION_RAISED)
+    def explain(self, engine: Engine, error: BaseException) -> None:
+        if "modified by an inplace operation" in str(error):
+            error.add_note(
+                "Recompute keeps a layer's inputs for its second pass, so nothing may change them in place. "
+                "If the layer begins with an activation that has inplace=True, turn that off."
+            )
 
 
 def _matches(module: nn.Module, layer: Layer) -> bool:
@@ -132,25 +145,64 @@ def _recomputed(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **
 
     if torch.compiler.is_compiling():
         return checkpoint(call, *values, use_reentrant=False)
-    return checkpoint(call, *values, use_reentrant=False, context_fn=lambda: (nullcontext(), _Rewind(layer)))
+    rewind = _Rewind(layer, values)
+    return checkpoint(call, *values, use_reentrant=False, context_fn=lambda: (nullcontext(), rewind))
 
 
-def _saved_buffers(layer: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """One that is not saved is a cache, which a second pass finds as it needs it."""
+def _saved_buffers(layer: nn.Module) -> Iterator[Tensor]:
+    """One that is not saved may be a large table, which no pass changes."""
     for module in layer.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
-                yield module, name, buffer
+                yield buffer
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """Any other object might hold the last pass's graph, which would hold that of the pass before, and so on."""
+    return {name: _without_graph(each) for name, each in vars(module).items() if isinstance(each, _PLAIN)}
+
+
+def _without_graph(value: Any) -> Any:
+    return value.detach().requires_grad_() if isinstance(value, Tensor) and not value.is_leaf else value
+
+
+def _copied(module: nn.Module, buffers: Mapping[str, Any]) -> dict[str, Any]:
+    """With copies of those that a pass may change in place."""
+    unsaved = module._non_persistent_buffers_set
+    return {
+        name: _without_graph(each if name in unsaved and each.numel() > _LARGEST_COPIED else each.clone())
+        for name, each in buffers.items()
+        if each is not None
+    } | {name: None for name, each in buffers.items() if each is None}
+
+
+def _become(module: nn.Module, attributes: Mapping[str, Any], buffers: Mapping[str, Any]) -> None:
+    vars(module).clear()
+    vars(module).update(attributes)
+    for name, buffer in buffers.items():
+        module._buffers[name] = buffer
+
+
+def _way_back(generator: Any) -> Callable[[], Any]:
+    """A function that puts the generator in the state that it has now."""
+    if isinstance(generator, np.random.Generator):
+        return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    return functools.partial(generator.set_state, generator.get_state())
 
 
 class _Rewind:
-    """A context in which a layer finds the buffers, and the generators that are not torch's, as it did before.
+    """A context in which a layer finds its attributes, its buffers and the generators as it did before.
 
-    It is entered once for each backward pass, so twice under a gradient penalty.
+    Torch rewinds its global generators itself. It is entered once for each backward pass, so twice under a
+    gradient penalty.
     """
 
-    def __init__(self, layer: nn.Module) -> None:
-        self._buffers = [(module, name, buffer.clone()) for module, name, buffer in _saved_buffers(layer)]
+    def __init__(self, layer: nn.Module, arguments: Iterable[Any]) -> None:
+        self._before = [(each, _plain_attributes(each), _copied(each, each._buffers)) for each in layer.modules()]
+        held = chain(arguments, *(vars(module).values() for module, _, _ in self._before))
+        self._generators = {each: _way_back(each) for each in held if type(each) in _GENERATORS}
         self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
         self._undo = ExitStack()
 
@@ -158,9 +210,12 @@ class _Rewind:
         self._undo.enter_context(preserved_randomness())
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        for module, name, before in self._buffers:
-            self._undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, before.clone())
+        for generator, go_back in self._generators.items():
+            self._undo.callback(_way_back(generator))
+            go_back()
+        for module, attributes, buffers in self._before:
+            self._undo.callback(_become, module, dict(vars(module)), dict(module._buffers.items()))
+            _become(module, vars(module) | attributes, _copied(module, buffers))
 
     def __exit__(self, *error: object) -> None:
         self._undo.close()

@@ -1,6 +1,9 @@
 import copy
+import gc
 import random
+import weakref
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -60,6 +63,89 @@ def test_the_weights_buffers_and_keys_are_those_of_a_plain_loop(layers):
     engine.run(BATCHES)
     engine.run(BATCHES)
     assert_same(model, plain)
+
+
+class Stateful(nn.Module):
+    """Its output depends on what `change` does to it in each pass."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.linear, self.change, self.calls, self.length = nn.Linear(4, 4), change, 0, 0
+        self.torchs, self.pythons = torch.Generator().manual_seed(0), random.Random(0)
+        self.numpys, self.legacy = np.random.default_rng(0), np.random.RandomState(0)
+        self.register_buffer("unsaved", torch.ones(4), persistent=False)
+
+    def forward(self, x, generator):
+        return self.linear(x * self.change(self, generator))
+
+
+def count(layer, _):
+    layer.calls += 1
+    return layer.calls
+
+
+def replace_the_buffer(layer, _):
+    layer.unsaved = layer.unsaved * 0.5
+    return layer.unsaved
+
+
+def fill_a_cache(layer, _):
+    if not layer.length:
+        layer.length, layer.unsaved = 4, torch.arange(4.0)
+    return layer.unsaved
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        count,
+        replace_the_buffer,
+        fill_a_cache,
+        lambda layer, _: layer.unsaved.mul_(0.5).clone(),
+        lambda layer, _: torch.rand(4, generator=layer.torchs),
+        lambda layer, _: layer.pythons.random() + layer.numpys.random() + layer.legacy.rand(),
+        lambda _, generator: torch.rand(4, generator=generator),
+    ],
+)
+def test_the_second_pass_finds_a_layer_as_the_first_did(change):
+    def run(*handlers):
+        torch.manual_seed(0)
+        model, generator = nn.ModuleList([Stateful(change), nn.Linear(4, 5)]), torch.Generator().manual_seed(1)
+
+        def forward(model, batch):
+            return model[1](model[0](model[0](batch[0], generator), generator=generator)), batch[1]
+
+        step = TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.01), token_loss, forward=forward)
+        Engine(step).attach(*handlers).run(BATCHES)
+        return model
+
+    ours, theirs = run(Recompute(Stateful)), run()
+    assert_same(ours, theirs)
+    assert ours[0].calls == theirs[0].calls and torch.equal(ours[0].unsaved, theirs[0].unsaved)
+
+
+def test_what_a_layer_keeps_of_one_pass_does_not_keep_the_passes_before():
+    inputs = []
+
+    class Keeper(nn.Linear):
+        def forward(self, x):
+            inputs.append(weakref.ref(x.untyped_storage()))
+            self.last, self.both = super().forward(x).exp(), (super().forward(x).exp(), None)
+            return super().forward(x)
+
+    model = nn.Sequential(nn.Linear(4, 4), Keeper(4, 5))
+    engine_of(model, Recompute(Keeper)).run(BATCHES)
+    gc.collect()
+    assert inputs[0]() is None and inputs[-1]() is not None
+
+
+def test_a_layer_that_changes_its_input_is_told_what_to_do():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 5)))
+    engine = engine_of(model, Recompute(model[1]))
+    with pytest.raises(RuntimeError, match="inplace=True, turn that off"):
+        engine.run(BATCHES)
+    model[1][0].inplace = False
+    assert engine.run(BATCHES).step == len(BATCHES)
 
 
 def test_far_less_is_kept_for_the_backward_pass():
