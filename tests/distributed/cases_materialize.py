@@ -132,3 +132,21 @@ def the_models_of_an_alternate_are_each_sharded_and_filled():
         return Engine(Alternate(steps)).attach(sync, Materialize(), Seed(0)).run(Loader(SAMPLES, 2)).model
 
     assert_same(train(Shard(nn.Linear)), train(GradientSync()), 1e-10)
+
+
+@case(2, ddp=GradientSync, shard=lambda: Shard(nn.Linear))
+def a_start_that_fails_can_be_tried_again(strategy):
+    failures = [KeyError("once")]
+
+    def init(module):
+        if failures:
+            raise failures.pop()
+
+    model, expected = on_meta(), on_meta()
+    engine = engine_of(model, strategy(), Materialize(init), Seed(0))
+    with pytest.raises(KeyError, match="once"):
+        engine.run(Loader(SAMPLES, 2))
+    assert all(each.is_meta for each in model.parameters())
+    engine.run(Loader(SAMPLES, 2))
+    engine_of(expected, strategy(), Materialize(), Seed(0)).run(Loader(SAMPLES, 2))
+    assert_same(model, expected)

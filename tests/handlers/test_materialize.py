@@ -319,3 +319,81 @@ def test_a_meta_model_predicts_from_a_file():
     for _ in range(2):
         outputs = predict(model, [torch.eye(3)], handlers=[ToDevice("cpu"), Materialize(weights="weights.safetensors")])
         assert torch.equal(outputs, trained(torch.eye(3)))
+
+
+def interrupt(module):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    "handlers",
+    [
+        lambda: [Materialize(weights="missing.safetensors")],
+        lambda: [Materialize(interrupt)],
+        lambda: [Materialize(), Checkpoint("other")],
+    ],
+)
+def test_a_start_that_fails_leaves_no_zeros_for_the_next_engine_to_train(handlers):
+    engine_of(nn.Linear(4, 5).double(), Checkpoint("other")).run(BATCHES)
+    model = on_meta()
+    with pytest.raises((CheckpointError, KeyboardInterrupt)):
+        engine_of(model, *handlers()).run(BATCHES)
+    assert all(each.is_meta for each in everything(model).values())
+    assert_same(*(started(each, Materialize(), Seed(0)) for each in (model, on_meta())))
+
+
+def test_a_validation_that_cannot_start_leaves_no_zeros_either():
+    model, validate = on_meta(), Validate(BATCHES)
+    with pytest.raises(CheckpointError, match="does not exist"):
+        validate.run(engine_of(model, Materialize(weights="missing.safetensors"), validate))
+    assert all(each.is_meta for each in everything(model).values())
+
+
+def test_zeros_that_cannot_be_taken_back_are_reported():
+    model, views = on_meta(), []
+
+    class Viewer(Handler):
+        @on(Events.STARTED, phase=Phase.SEED)
+        def view(self, engine):
+            views.extend(model.up.weight)
+
+    with pytest.raises(CheckpointError, match="Build it again"):
+        engine_of(model, Materialize(weights="missing.safetensors"), Viewer()).run(BATCHES)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_layer_with_the_old_weight_norm_is_loaded():
+    def build():
+        return nn.utils.weight_norm(nn.Linear(4, 5, dtype=torch.float64))
+
+    expected, model = build(), on_meta(build)
+    save_file(expected.state_dict(), "weights.safetensors")
+    engine_of(model, Materialize(weights="weights.safetensors")).run(BATCHES)
+    engine_of(expected).run(BATCHES)
+    assert_same(model, expected)
+
+
+def test_the_average_starts_from_an_adapter_that_a_listener_loads():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 5)).double()
+
+    save_file((tuned := build()).state_dict(), "base.safetensors")
+    engine_of(tuned, Checkpoint("adapter", save_frozen=False)).run(BATCHES)
+    with pytest.raises(CheckpointError, match="in a listener of STARTED"):
+        engine_of(on_meta(build), Materialize(weights="adapter")).run(BATCHES)
+    model, ours, theirs = on_meta(build), EMA(), EMA()
+    engine = engine_of(model, Materialize(weights="base.safetensors"), ours)
+    engine.add_event_handler(Events.STARTED, lambda: load_model(model, "adapter"))
+    engine.run(BATCHES)
+    engine_of(tuned, theirs).run(BATCHES)
+    assert_same(ours.averaged_weights(), theirs.averaged_weights())
+
+
+def test_a_view_of_a_weight_passes_its_gradient_on_after_the_weight_is_changed():
+    started(model := on_meta(), Materialize())
+    row = model.up.weight[0]
+    with torch.no_grad():
+        model.up.weight.clamp_(-0.1, 0.1)
+    row.sum().backward()
+    assert model.up.weight.grad.sum() == 4

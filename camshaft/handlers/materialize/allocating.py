@@ -1,7 +1,7 @@
 """Giving memory to tensors on the meta device."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
@@ -31,15 +31,40 @@ def allocate(modules: Iterable[nn.Module], device: torch.device, shard_device: t
     """
     modules = list(modules)
     tensors = list(dict.fromkeys(tensor for module in modules for _, tensor in own_tensors(module) if tensor.is_meta))
+    for holder in map(vars, modules):  # the old weight norm keeps a result whose graph would prevent the swap
+        holder.update({name: each.detach() for name, each in holder.items() if _is_derived_on_meta(each)})
     with recurrent_layers_relinked(modules):
         for tensor in tensors:
-            real = torch.zeros_like(tensor, device=shard_device if isinstance(tensor, DTensor) else device)
-            if type(real) is Tensor and type(tensor) is not Tensor:
-                real = real.as_subclass(type(tensor))
-            real.requires_grad_(tensor.requires_grad)
-            vars(real).update(vars(tensor))
-            torch.utils.swap_tensors(tensor, real)
+            _swap_for_zeros(tensor, shard_device if isinstance(tensor, DTensor) else device)
     return tensors
+
+
+@torch.no_grad()
+def take_back(modules: Iterable[nn.Module], tensors: Collection[Tensor], error: BaseException) -> set[Tensor]:
+    """Put tensors back on the meta device after `error`, or the next engine would take their zeros for values.
+
+    Returns those that cannot go back, since something has a view of them.
+    """
+    with recurrent_layers_relinked(modules):
+        for tensor in tensors:
+            with suppress(RuntimeError):
+                _swap_for_zeros(tensor, torch.device("meta"))
+    if left := {tensor for tensor in tensors if not tensor.is_meta}:
+        error.add_note("Some of the model's tensors hold zeros now. Build it again before you give it to a new engine.")
+    return left
+
+
+def _is_derived_on_meta(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_meta and not value.is_leaf
+
+
+def _swap_for_zeros(tensor: Tensor, device: torch.device) -> None:
+    zeros = torch.zeros_like(tensor, device=device)
+    if type(zeros) is Tensor and type(tensor) is not Tensor:
+        zeros = Tensor._make_subclass(type(tensor), zeros)  # noqa: SLF001 (as_subclass would make it a view)
+    zeros.requires_grad_(tensor.requires_grad)
+    vars(zeros).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, zeros)
 
 
 @contextmanager
