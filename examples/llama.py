@@ -121,6 +121,8 @@ def main(argv: list[str] | None = None) -> None:
         subprocess.run([sys.executable, "-m", "camshaft.cli", *export], check=True)
         model.config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+        if weights is not None and (settings := Path(weights, "generation_config.json")).exists():
+            (folder / settings.name).write_bytes(settings.read_bytes())  # it has the tokens that end an answer
         print(printable(f"Load the model with AutoModelForCausalLM.from_pretrained({str(folder)!r})"))
 
 

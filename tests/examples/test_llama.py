@@ -41,7 +41,9 @@ def test_two_ranks_pretrain_as_one_process_does_and_the_export_loads_and_is_fine
 
     example.main([*options, "alone"])
     assert losses("alone") == pytest.approx(sharded, abs=1e-4)
+    transformers.GenerationConfig(eos_token_id=[1, 7]).save_pretrained("sharded/pretrained")
     example.main(["--model", "sharded/pretrained", *options, "tuned"])
+    assert transformers.GenerationConfig.from_pretrained("tuned/pretrained").eos_token_id == [1, 7]
     assert losses("tuned")[0] == pytest.approx(sharded[3], abs=1e-5)
     assert loss_of("tuned/pretrained") < sharded[3]
 
