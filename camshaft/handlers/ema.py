@@ -88,6 +88,7 @@ class EMA(Handler):
             }
 
     @on(Events.STARTED, phase=Phase.PLAN)
+    @on(Events.STARTED, phase=Phase.SCALE)  # again, since a plain listener may have loaded weights
     def begin(self, engine: Engine) -> None:
         if not run_of(engine).state.resumed or not self.updates:
             self.updates, self._updates_of = 0, {}

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from camshaft import Engine, Events, Handler, Phase, on
 from camshaft.kit import Attachment, Run, gather_json, local_part, local_path, notify, run_of, suggest
 
-from .allocating import allocate, drop_meta_state, named_modules, own_tensors
+from .allocating import allocate, drop_meta_state, named_modules, own_tensors, take_back
 from .initializing import Init, initialize
 from .loading import load
 
@@ -94,7 +94,16 @@ class Materialize(Handler):
             notify("No tensor of the model is on the meta device, so Materialize's init changes none.")
         self._versions = {tensor: tensor._version for module in modules for _, tensor in own_tensors(module)}
         if not run.is_active:  # as before a validation of its own, where no later phase comes
-            self._fill(run, resumed=False)
+            try:
+                self._fill(run, resumed=False)
+            except BaseException as error:
+                self.undo(engine, error)
+                raise
+
+    @on(Events.EXCEPTION_RAISED, phase=Phase.FINISH)
+    def undo(self, engine: Engine, error: BaseException) -> None:
+        if self._blank:
+            self._blank = take_back(named_modules(run_of(engine)).values(), self._blank, error)
 
     @on(Events.STARTED, phase=Phase.INITIALIZE)
     def fill(self, engine: Engine) -> None:
