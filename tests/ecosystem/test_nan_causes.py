@@ -102,7 +102,7 @@ for replay_mb in (0, 1):
     engine, passes = engine_of(Trapped(), Shard(nn.Linear), GuardNonFinite(1, replay_mb=replay_mb)), [1, 2]
     if os.environ["RANK"] == "1":
         engine.add_event_handler(Events.FORWARD_STARTED, lambda: passes.pop())
-    print("steps:", engine.run(Loader(samples(8, input=7), 2)).step, flush=True)
+    print(f"steps: {engine.run(Loader(samples(8, input=7), 2)).step}", flush=True)  # one write, so that none is torn
 """
 
 
