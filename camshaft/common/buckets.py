@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from camshaft.common.credentials import scrub
-from camshaft.common.notices import warn
+from camshaft.common.notices import notify, warn
 from camshaft.common.options import import_extra
 
 T = TypeVar("T")
@@ -26,6 +26,9 @@ OUTAGE_SECONDS = 300.0
 AT_ONCE = 4
 
 _is_patient: ContextVar[Callable[[], bool]] = ContextVar("is_patient", default=lambda: True)
+#: By bucket, until when the last notice of an outage holds.
+_quiet_until: dict[str, float] = {}
+_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _STATUS = re.compile(r"status code: (\d{3})")
 _SAID = re.compile(r"<(?:Code|Message)>([^<\n]{1,200})")
 _TRANSIENT = re.compile(r"HTTP error: (?!builder)|<Code>RequestTimeout|status code: (408|409|429|5(?!01|07))")
@@ -91,18 +94,42 @@ def request(url: str, send: Callable[[Any], T], *, in_parts: bool = False) -> T:
             return send(_store(url, retry_seconds, _settings()))
         except (library().exceptions.BaseError, FileNotFoundError) as error:
             failure = _translated(error)
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # it cannot be imported, and passes `except Exception`
+                raise
+            failure = PermissionError(f"obstore could not make a request for {url}: {scrub(str(error))}")
+        if isinstance(failure, PermissionError):
+            failure = PermissionError(". ".join([str(failure), *_slips(url)]))
         # Out here, the traceback leaves out obstore's error, which may quote a signed request.
         if not (isinstance(failure, ConnectionError) and _is_patient.get()()):
             raise failure
         failed_at = failed_at or time.monotonic()
         if time.monotonic() - failed_at >= OUTAGE_SECONDS:
             raise ConnectionError(f"The store has failed for over {OUTAGE_SECONDS:g} seconds. {failure}")
+        _tell_of_an_outage(url, failure)
         time.sleep(OUTAGE_SECONDS / 100)
+
+
+def _tell_of_an_outage(url: str, failure: OSError) -> None:
+    """Otherwise a wrong endpoint would look like a hang. Many requests wait at once, and one notice does for all."""
+    if time.monotonic() >= _quiet_until.get(url, 0):
+        _quiet_until[url] = time.monotonic() + OUTAGE_SECONDS
+        notify(f"A request to {url} has failed, and is tried again for {OUTAGE_SECONDS:g} s. {failure}.")
+
+
+def _slips(url: str) -> Iterator[str]:
+    """What looks wrong in the store's variables. It never quotes a value."""
+    for name in sorted(name for name in os.environ if name.startswith(_PREFIXES[url.partition(":")[0]])):
+        value = os.getenv(name, "")
+        if value != value.strip() and not value.lstrip().startswith("{"):  # JSON may have them
+            yield f"Take the space or line break off the ends of {name}"
+        elif "ENDPOINT" in name and value and "://" not in value:
+            yield f"Begin {name} with https:// or http://"
 
 
 def _settings() -> int:
     """It changes with the variables that obstore reads, so that new keys are taken up."""
-    return hash(tuple(os.getenv(name) for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))))
+    return hash(tuple(os.getenv(name) for name in os.environ if name.startswith(tuple(_PREFIXES.values()))))
 
 
 @functools.lru_cache(maxsize=16)

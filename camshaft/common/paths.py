@@ -42,7 +42,8 @@ def location(option: str, value: str | os.PathLike[str]) -> Location:
         raise ValueError(f"{option} is a Path, which drops a slash of {url[1]}://. Pass the URL as a str.")
     if (remote := remote_path(str(value))) is None:
         raise ValueError(
-            f"{option} must have the form {url[1]}://bucket/folder, with no password, port, query, '..' or '//'. "
+            f"{option} must have the form {url[1]}://bucket/folder, with no password, port, query, '#', '//', control "
+            "character, or folder named '.' or '..'. "
             "Keys and endpoints go in the store's environment variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT."
         )
     library()

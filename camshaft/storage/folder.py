@@ -20,7 +20,7 @@ P = TypeVar("P", Path, RemotePath)
 
 LOCK = ".camshaft.lock"
 STEP = re.compile(r"step_(\d{8,})", re.ASCII)
-_SAME_STORE = "Give every node the same endpoint, and keys for it"
+_SAME_STORE = "Give every rank the same URL, the same endpoint, and keys for it"
 
 
 def sync(path: Path) -> None:

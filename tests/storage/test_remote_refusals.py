@@ -1,5 +1,6 @@
 """The real clients of all three kinds of store, against a server on loopback that refuses them."""
 
+import os
 import threading
 import time
 import traceback
@@ -80,3 +81,31 @@ def test_an_interruption_ends_the_retries_of_the_other_requests(refusing, monkey
 def test_a_rank_that_the_store_refuses_is_told_the_remedy(refusing):
     with pytest.raises(CheckpointError, match=r"Not every rank sees s3://bucket/run .*403.*the same endpoint"):
         folder_at(remote_path(RUN)).check_access()
+
+
+@pytest.mark.parametrize(
+    ("name", "slip", "remedy"),
+    [
+        ("AWS_ACCESS_KEY_ID", "{}\n".format, "Take the space or line break off the ends of AWS_ACCESS_KEY_ID"),
+        ("AWS_SECRET_ACCESS_KEY", "{} ".format, "Take the space or line break off the ends of AWS_SECRET_ACCESS_KEY"),
+        ("AWS_ENDPOINT", lambda url: url.removeprefix("http://"), "Begin AWS_ENDPOINT with https:// or http://"),
+    ],
+)
+def test_a_slip_in_a_variable_is_named(refusing, monkeypatch, name, slip, remedy):
+    """obstore panics at the first and the last."""
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match=f"{remedy}$") as caught:
+        patch.setenv(name, slip(os.environ[name]))
+        train()
+    assert not any(key in "".join(traceback.format_exception(caught.value)) for key in (stores.KEY_ID, stores.SECRET))
+    with pytest.raises(CheckpointError, match=r"403 Forbidden: No: Bad \*+$"):
+        train()
+
+
+def test_an_outage_is_told_of_once(refusing, monkeypatch, capsys):
+    monkeypatch.setattr(buckets, "OUTAGE_SECONDS", 0.5)
+    monkeypatch.setattr(buckets, "_quiet_until", {})
+    refusing[0][:] = [503]
+    with pytest.raises(CheckpointError, match="has failed for over"):
+        train()
+    [notice] = capsys.readouterr().err.splitlines()
+    assert "s3://bucket has failed, and is tried again" in notice and "503" in notice and stores.TOKEN not in notice
