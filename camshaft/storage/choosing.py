@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from camshaft.common.notices import notify, warn
+from camshaft.common.paths import Location
 from camshaft.distributed.collectives import together
 from camshaft.distributed.layout import Layout
 from camshaft.storage import notes
@@ -116,16 +117,26 @@ def settle(folder: Folder, choice: Choice) -> tuple[str | None, str | None]:
             "from step 0. If you did not remove them, stop the run and restore them."
         )
     if damaged:
-        place = folder.set_aside(list(damaged), "damaged")
+        place = _set_aside(folder, list(damaged), "damaged")
         for step, problem in damaged.items():
             warn(f"The checkpoint of step {step} is damaged, and is now in {place}. {problem}")
     if later := sorted({*choice.passed_over, *choice.damaged} - set(damaged)):
-        place = folder.set_aside(later, "earlier")
+        place = _set_aside(folder, later, "earlier")
         warn(f"The checkpoints of steps {later} are not resumed, and are now in {place}.")
     folder.keep_note(replace(note, applied=choice.once or note.applied))  # last, so that a crash repeats the choice
     folder.manifests = readable_manifests(folder)
     folder.protect(notes.Protected(*(steps & set(folder.steps()) for steps in protected)))
     return note.run_id or None, origin
+
+
+def _set_aside(folder: Folder, steps: list[int], why: str) -> Location:
+    try:
+        return folder.set_aside(steps, why)
+    except OSError as error:
+        raise CheckpointError(
+            f"The steps {steps} of {folder.path} could not all be moved to {why}_<n>: {error}. "
+            "Each is in one place or the other; remove the cause and run again."
+        ) from error
 
 
 def readable_manifests(folder: Folder) -> dict[int, Manifest]:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from camshaft.common.notices import printable
+from camshaft.common.notices import notify, printable
 from camshaft.common.paths import Location
 from camshaft.storage.errors import CheckpointError
 from camshaft.storage.manifest import NAME, Manifest, read_manifest, verify
@@ -21,7 +21,7 @@ def inspect(directory: Location, *, as_json: bool) -> int:
         print(json.dumps(entries, indent=2))
     else:
         for entry in entries:
-            summary = f"DAMAGED  {entry['damage']}" if entry["damage"] else _summary(entry)
+            summary = _problem(entry) if entry["damage"] else _summary(entry)
             print(printable(f"{Path(entry['path']).name}  {summary}"))
         for newest in [entry for entry in entries if entry.get("settings")][-1:]:
             print(f"\nThe settings of step {newest['step']}:")
@@ -30,21 +30,40 @@ def inspect(directory: Location, *, as_json: bool) -> int:
     return int(any(entry["damage"] for entry in entries))
 
 
-def _entries(directory: Location) -> list[dict[str, Any]]:
+def _paths(directory: Location) -> list[Location]:
     folder = folder_at(directory)
-    paths = [directory] if (directory / NAME).exists() else [folder.step_path(step) for step in folder.steps()[::-1]]
+    return [directory] if (directory / NAME).exists() else [folder.step_path(step) for step in folder.steps()[::-1]]
+
+
+def _verified(path: Location) -> Manifest:
+    manifest = read_manifest(path)
+    try:
+        verify(path, manifest, manifest.files)
+    except CheckpointError:
+        if read_manifest(path) == manifest:
+            raise
+        return _verified(path)  # its run has meanwhile saved it again, or kept only its weights
+    return manifest
+
+
+def _entries(directory: Location) -> list[dict[str, Any]]:
+    paths = _paths(directory)
     if not paths:
         raise CheckpointError(f"{directory} holds no checkpoint.")
     whole: dict[int, Manifest] = {}
     entries: list[dict[str, Any]] = []
     for path in paths:
         try:
-            manifest = read_manifest(path)
-            verify(path, manifest, manifest.files)
+            manifest = _verified(path)
             entries.append({"path": str(path), "damage": None, **_facts(CheckpointReader(path, manifest))})
             whole[manifest.step] = manifest
         except CheckpointError as error:
-            entries.append({"path": str(path), "damage": str(error)})
+            if path != directory and path not in _paths(directory):
+                notify(f"{path} was removed while it was being checked.")
+                continue
+            entries.append(
+                {"path": str(path), "damage": str(error), "unreadable": isinstance(error.__cause__, OSError)}
+            )
     whole = {step: each for step, each in whole.items() if step not in read_protected(directory).unranked}
     best = ranking(whole, next((each.ranked_by for each in reversed(whole.values()) if each.ranked_by), None))[:1]
     return [entry if entry["damage"] else {**entry, "best": entry["step"] in best} for entry in entries]
@@ -68,6 +87,11 @@ def _facts(reader: CheckpointReader) -> dict[str, Any]:
 
 def _as_json(value: Any) -> Any:
     return value if isinstance(value, int | str) or (isinstance(value, float) and value - value == 0) else str(value)
+
+
+def _problem(entry: dict[str, Any]) -> str:
+    """A file that cannot be opened may well be whole, so nobody should be led to delete it."""
+    return f"{'UNREADABLE' if entry['unreadable'] else 'DAMAGED'}  {entry['damage']}"
 
 
 def _summary(entry: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 Each save writes to a subfolder with a new name, so it never touches a file that a manifest names. One write of
 the manifest then commits it. The marker `CHANGING` tells an unfinished change from a checkpoint that has lost files.
+A save's marker holds the name of its subfolder.
 """
 
 import json
@@ -18,6 +19,9 @@ from camshaft.storage.folder import LOCK, STEP, RunFolder
 from camshaft.storage.lease import Lease
 from camshaft.storage.manifest import FILE_NAME, NAME, UPLOAD, Manifest, read_manifest
 from camshaft.storage.notes import CHANGING, HOME
+
+#: It has an empty object for each upload that a later run has cleared. The ranks of its own run may yet add to it.
+_ABANDONED = ".abandoned"
 
 
 def _is_ours(name: str) -> bool:
@@ -39,10 +43,15 @@ class RemoteFolder(RunFolder[RemotePath]):
     def _contents(self) -> dict[int, dict[str, int]]:
         """By step, the sizes of the files within its folder."""
         contents: dict[int, dict[str, int]] = defaultdict(dict)
-        for name, size in self.path.files().items():
+        files = self.path.files()
+        for name, size in files.items():
             first, _, rest = name.partition("/")
             if rest and (match := STEP.fullmatch(first)):
                 contents[int(match[1])][rest] = size
+        for sizes in contents.values():
+            uploads = {name.rpartition("/")[0] for name in sizes if _is_ours(name) and name != HOME}
+            if uploads and all(f"{_ABANDONED}/{upload}" in files for upload in uploads):
+                sizes[CHANGING] = 0  # these files came after their marker was cleared
         return contents
 
     def steps(self) -> list[int]:
@@ -56,6 +65,7 @@ class RemoteFolder(RunFolder[RemotePath]):
         self._lease = Lease(self.path / LOCK)
         self.path.is_dir()  # a listing's error says what is wrong with the keys or the bucket, unlike a look at a file
         self._refuse_a_step()
+        self.path.delete([f"{LOCK}.absent"])  # keys that cannot delete would otherwise fail only at the first save
         if not self._lease.take():
             raise self._taken()
         with self._lease.kept():
@@ -71,11 +81,19 @@ class RemoteFolder(RunFolder[RemotePath]):
                     manifest = read_manifest(step)
                 except Damaged:  # so nothing tells which files are left over
                     continue
+            self._abandon_the_upload(step, manifest)
             self._sweep(step, manifest)
 
-    def _mark(self, step: RemotePath) -> None:
+    def _abandon_the_upload(self, step: RemotePath, manifest: Manifest | None) -> None:
+        upload = ""
+        with suppress(FileNotFoundError):
+            upload = (step / CHANGING).read_bytes().decode(errors="replace")
+        if UPLOAD.fullmatch(upload) and (manifest is None or manifest.upload != upload):
+            self._write_note(f"{_ABANDONED}/{upload}", "")
+
+    def _mark(self, step: RemotePath, upload: str = "") -> None:
         self._lease.confirm()
-        (step / CHANGING).write_bytes(b"")
+        (step / CHANGING).write_bytes(upload.encode())
 
     def _sweep(self, step: RemotePath, manifest: Manifest | None) -> None:
         """End a change: delete those of our files that the step's manifest does not name, and then the marker."""
@@ -99,8 +117,8 @@ class RemoteFolder(RunFolder[RemotePath]):
                 raise
 
     def begin(self, step: int) -> str:
-        self._mark(self.step_path(step))
         self._upload = f"upload_{secrets.token_hex(8)}"
+        self._mark(self.step_path(step), self._upload)
         return f"{self.step_path(step).name}/{self._upload}"
 
     def discard(self, step: int) -> None:

@@ -13,6 +13,7 @@ from camshaft.distributed.collectives import together
 from camshaft.distributed.layout import Layout
 from camshaft.storage.choosing import readable_manifests
 from camshaft.storage.errors import CheckpointError, Damaged
+from camshaft.storage.folder import STEP
 from camshaft.storage.left_out import from_metadata, left_out_of
 from camshaft.storage.manifest import NAME, read_manifest, verify
 from camshaft.storage.places import folder_at
@@ -46,7 +47,9 @@ def open_weights(
     else:
         check_integer("which", which, minimum=0)
     if not path.exists():
-        raise CheckpointError(f"{path} does not exist.")
+        is_in_a_step = STEP.fullmatch(path.parent.name) and (path.parent / NAME).is_file()
+        hint = f" For the weights of that step, pass {path.parent}." if is_in_a_step else ""
+        raise CheckpointError(f"{path} does not exist.{hint}")
     file = path if path.is_file() else _pretrained_file(path)
     if file is not None:
         if which != "newest" or weights == "ema":
@@ -80,7 +83,7 @@ def _pretrained_file(folder: Location) -> Location | None:
 def _of_file(path: Location, streaming: bool) -> dict[str, Any]:
     try:
         file = open_file(path, streaming=streaming)
-    except ConnectionError as error:
+    except (ConnectionError, PermissionError) as error:
         raise CheckpointError(f"{path} cannot be opened: {error}") from error
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is not a safetensors file ({error}). Pickled files are never read.") from error

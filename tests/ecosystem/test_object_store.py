@@ -164,7 +164,7 @@ def test_a_copy_that_fails_half_way_loses_nothing(url, monkeypatch):
             raise OSError("no answer")
         return piece(file, start, length)
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="no answer"):
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match=r"all be moved.*no answer"):
         patch.setattr(remote_module.RemoteFile, "piece", fail)
         train(url, 1, resume=False)
     assert main(["inspect", url]) == 0 and not steps(f"{url}/earlier_1")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load, save
 from torch import nn
 
-from camshaft import AutoTrainer, CheckpointError, Events, Every
+from camshaft import AutoTrainer, CheckpointError, Events, Every, load_model
 from camshaft.cli import main
 from camshaft.common import buckets
 from camshaft.common import remote_path as remote_module
@@ -21,7 +21,7 @@ from camshaft.common.remote_path import RemoteFile, RemotePath
 from camshaft.handlers import Checkpoint, EventBus, Materialize
 from camshaft.storage import tensor_files
 from camshaft.storage.sources import open_weights
-from tests.storage import recipe
+from tests.storage import recipe, test_frozen
 from tests.storage.stores import DATA, RUN, contents, fill, leftovers, steps, train, weight
 from tests.storage.test_sources import DTYPES
 from tests.support import Recorder, assert_same, token_engine, weight_engine
@@ -234,3 +234,22 @@ def test_state_of_unusual_types_comes_back():
     for name, tensor in holder(1.0).named_buffers():
         own = resumed.get_buffer(name)
         assert own.dtype == tensor.dtype and own.tolist() == tensor.tolist()
+
+
+def test_a_steps_file_that_is_not_there_points_to_the_step():
+    train(max_steps=1)
+    with pytest.raises(CheckpointError, match=f"does not exist. For the weights of that step, pass {RUN}/step_0+1.$"):
+        weight(f"{RUN}/step_00000001/model.safetensors")
+    assert weight(f"{RUN}/step_00000001") == -1
+
+
+def test_only_an_adapter_is_uploaded_and_its_base_is_checked():
+    test_frozen.train(test_frozen.adapted(), folder=RUN, stop=2)
+    names = {key for name, data in contents(RUN).items() if name.endswith(".safetensors") for key in load(data)}
+    assert "4.weight" in names and not [name for name in names if name.endswith(("0.weight", "1.weight"))]
+    with pytest.raises(CheckpointError, match="frozen"):
+        test_frozen.train(test_frozen.adapted(seed=1), folder=RUN)
+    expected = test_frozen.train(test_frozen.adapted(), folder="local", save_frozen=True)
+    assert_same(test_frozen.train(test_frozen.adapted(), folder=RUN), expected)
+    load_model(model := test_frozen.adapted(), RUN, weights="raw")
+    assert_same(dict(model.state_dict()), {key: expected[key] for key in model.state_dict()})

@@ -12,9 +12,11 @@ import pytest
 from camshaft import CheckpointError, Events
 from camshaft.cli import main
 from camshaft.common.paths import remote_path
-from camshaft.common.remote_path import RemotePath
+from camshaft.common.remote_path import RemoteFile, RemotePath
 from camshaft.handlers import Checkpoint, EventBus
-from camshaft.storage import lease
+from camshaft.storage import lease, listing
+from camshaft.storage.notes import Protected
+from camshaft.storage.places import folder_at
 from tests.storage.stores import DATA, EVERY_STEP, RUN, contents, fill, leftovers, steps, train, weight
 from tests.support import Recorder, weight_engine
 
@@ -190,3 +192,92 @@ def test_a_store_without_conditional_writes_is_warned_of(monkeypatch):
     monkeypatch.setattr(RemotePath, "swap", lambda path, _, data: path.write_bytes(data) or path.version())
     with pytest.warns(UserWarning, match="ignores conditional writes"):
         assert train()[1] == -15
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_files_that_arrive_after_a_takeover_are_no_damaged_checkpoint(monkeypatch, step):
+    """The run freezes in mid-upload, wakes up after a successor has cleared that, sends a file, and is killed."""
+    states = []
+    with monkeypatch.context() as patch:
+        before_each_write(
+            patch, lambda _, path: path.key.endswith(f"{step}/.home.json") and states.append(contents(RUN))
+        )
+        train(max_steps=step)
+    fill(url := "s3://bucket/frozen", states[0])
+    with (successor := folder_at(remote_path(url))).locked():
+        successor.recover()
+    assert not leftovers(url)
+    fill(url, {name: data for name, data in states[0].items() if f"{step}/upload_" in name})
+    assert leftovers(url) and (step == 1 or main(["inspect", url]) == 0)
+    assert train(url)[:2] == (step - 1, -15) and not leftovers(url)
+
+
+def test_a_deletion_that_arrives_after_a_rewind_costs_that_step_alone(monkeypatch):
+    """It is the limit that the docs state."""
+    monkeypatch.setattr(lease, "SECONDS", 0.001)
+    monkeypatch.setattr(lease, "_RENEWALS", 1e-6)
+    train(max_steps=2)
+    fill(RUN, {".protected.json": Protected(frozenset({1})).text().encode()})
+    with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
+
+        def take_over(name, path):
+            if name == "delete" and path.name == "step_00000002":
+                patch.undo()
+                train(max_steps=2, resume=1)
+
+        before_each_write(patch, take_over)
+        train(max_steps=3, keep_last=1)
+    with pytest.warns(UserWarning, match="step 2 is damaged.*manifest.json is missing"):
+        assert train()[:2] == (1, -15)
+
+
+def refuse(*_):
+    raise PermissionError("403 Forbidden")
+
+
+def test_keys_that_cannot_delete_are_refused_at_the_start(monkeypatch):
+    monkeypatch.setattr(RemotePath, "delete", refuse)
+    with pytest.raises(CheckpointError, match="cannot be used for checkpoints: 403"):
+        train()
+    assert not contents(RUN)
+
+
+def test_a_rewind_that_fails_can_be_run_again(monkeypatch):
+    train()
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match=r"\[3, 4\].*moved.*403.*run again"):
+        patch.setattr(RemotePath, "copy_to", refuse)
+        train(resume=2)
+    with pytest.warns(UserWarning, match=r"\[3, 4\] are not resumed"):
+        assert train(resume=2)[:2] == (2, -15)
+
+
+def test_a_file_that_the_store_refuses_is_not_called_damaged(monkeypatch, capsys):
+    train(max_steps=1)
+    [name] = [name for name in contents(RUN) if name.endswith("model.safetensors")]
+    monkeypatch.setattr(RemoteFile, "piece", refuse)
+    assert main(["inspect", RUN]) == 1 and capsys.readouterr().out.startswith("step_00000001  UNREADABLE")
+    with pytest.raises(CheckpointError, match="cannot be opened: 403"):
+        weight(f"{RUN}/{name}")
+
+
+@pytest.mark.parametrize("url", [RUN, "local"])
+def test_what_a_run_prunes_while_it_is_inspected_is_not_called_damaged(monkeypatch, capsys, url):
+    train(url, 2)
+
+    def prune_first(path, *args, verify=listing.verify):
+        if path.name == "step_00000001":
+            train(url, 3, keep_last=1, keep_last_models=2)
+        verify(path, *args)
+
+    def thin_out_first(path, manifest, names, verify=listing.verify):
+        if path.name == "step_00000003" and not manifest.weights_only:
+            train(url, 4, keep_last=1, keep_last_models=3)
+        verify(path, manifest, names)
+
+    for check, expected in ((prune_first, [2]), (thin_out_first, [2, 3])):
+        monkeypatch.setattr(listing, "verify", check)
+        capsys.readouterr()
+        assert main(["inspect", url, "--json"]) == 0
+        out, err = capsys.readouterr()
+        assert [entry["step"] for entry in json.loads(out) if not entry["resumable"]] == expected
+        assert ("step_00000001 was removed while" in err) == (check is prune_first)
