@@ -102,7 +102,7 @@ def main(device, backend):
         for name in SYNCS:
             check_updates(name, device)
             check_resume_in_bf16(name, device)
-            print("passed:", name, flush=True)
+            print(f"passed: {name}", flush=True)
     check_backend(device, backend)
     dist.barrier()  # so that no rank leaves while another is still being answered
 
