@@ -29,6 +29,8 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Only a power cut could tell, and it is most of a small save's time. Jobs that tests start do sync.
+    monkeypatch.setattr(os, "fsync", os.fstat)
     torch.manual_seed(0)
 
 

@@ -113,6 +113,7 @@ def run_cases(pattern="", *modules):
     import torch.distributed as dist
 
     top, cases = Path.cwd(), all_cases(modules or MODULES)[world()]
+    os.fsync = os.fstat  # as in conftest.py
     gc.freeze()  # or each full collection would walk through all that has been imported
     for name, function in cases.items():
         if pattern not in name:
