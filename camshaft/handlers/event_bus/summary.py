@@ -92,7 +92,9 @@ def outcome(run: Run, error: BaseException | None, non_finite: str | None = None
     state = run.state
     if error is not None:
         status = "FAILED" if isinstance(error, Exception) else "KILLED"
-        reason = _URL_CREDENTIALS.sub("", f"{type(error).__name__}: {error}".removesuffix(": "))
+        # A note may hold the cause, such as the rank that a collective was waiting for.
+        lines = [f"{type(error).__name__}: {error}".removesuffix(": "), *getattr(error, "__notes__", ())]
+        reason = _URL_CREDENTIALS.sub("", "\n".join(map(str, lines)))
     elif non_finite is not None:
         status, reason = "FAILED", f"the run has diverged: {non_finite} is not finite"
     elif state.finished or state.stop_reason is None:
