@@ -8,7 +8,7 @@ from camshaft.sinks.values import file_name, fingerprint
 
 PREFIX = "incidents/"
 #: These befall a process. Any other kind is a part of the training, and comes again when a resume repeats its step.
-NEVER_REPEATED = ("hang", "restart")
+NEVER_REPEATED = ("hang", "hang_ended", "restart")
 
 
 def is_incident(topic: str, values: Mapping[str, Any]) -> bool:
@@ -21,7 +21,7 @@ def named_values(message: Message) -> Mapping[str, Any]:
     if not is_incident(message.topic, message.values):
         return message.values
     own = PREFIX + message.values["kind"]
-    rest = {f"{own}.{name}": value for name, value in message.values.items() if name not in ("kind", "count")}
+    rest = {f"{own}.{k}": value for k, value in message.values.items() if k not in ("kind", "count", "printed")}
     return {own: message.values.get("count", 1), **rest}
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,11 @@ from camshaft.common.credentials import scrub, scrub_settings
 from camshaft.common.options import import_extra
 from camshaft.common.paths import local_path
 from camshaft.sinks.base import Message, Sink
-from camshaft.sinks.incidents import named_values
+from camshaft.sinks.incidents import NEVER_REPEATED, is_incident, named_values
 from camshaft.sinks.values import encodable, file_name, sort_values, step_path
+
+#: In a run's folder: the incidents that a resumed run will not meet again.
+_KEPT = "incidents.jsonl"
 
 
 class TensorBoardSink(Sink):
@@ -42,6 +46,8 @@ class TensorBoardSink(Sink):
             self._add_values(message)
             if message.topic == "incident":  # the process may be about to end
                 self._writer.flush()
+            if is_incident(message.topic, message.values) and message.values["kind"] in NEVER_REPEATED:
+                self._keep(message)
 
     def _open(self, start: Message) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -54,6 +60,22 @@ class TensorBoardSink(Sink):
         self._add_text("run/params", json.dumps(params, indent=2), start)
         if description := start.values.get("description"):
             self._writer.add_text("run/description", encodable(scrub(description)), start.step, start.time)
+        if purge_step is not None:
+            self._restore(folder / _KEPT, purge_step)
+
+    def _keep(self, incident: Message) -> None:
+        contents = sort_values(named_values(incident))
+        values = contents.numbers | {name: scrub(text) for name, text in contents.texts.items()}
+        with Path(self._writer.get_logdir(), _KEPT).open("a") as file:
+            file.write("\n" + json.dumps([incident.step, values, incident.time]))  # the last line may be torn
+
+    def _restore(self, kept: Path, purge_step: int) -> None:
+        """A hang comes after the last checkpoint, so TensorBoard would forget it along with the repeated steps."""
+        for line in kept.read_bytes().splitlines() if kept.exists() else ():
+            with suppress(ValueError):
+                step, values, time = json.loads(line)
+                if step >= purge_step:
+                    self._add_values(Message("kept", step, values, time))
 
     def _close(self) -> None:
         writer, self._writer = self._writer, None
