@@ -1,6 +1,9 @@
 """Progress on the terminal."""
 
+import math
+import os
 import re
+import statistics
 import sys
 from collections.abc import Mapping
 from numbers import Real
@@ -53,13 +56,24 @@ class ConsoleSink(Sink):
             self._total = None if message.values.get("total_steps") == "unknown" else self._total
         elif is_incident(message.topic, message.values):
             self._show_progress()
-            kind, text = _one_line(message.values["kind"]), scrub(message.values["text"])
-            self._print(f"{self._position(message.step)}  {kind}: {text}")
+            self._show_incident(message)
+        elif message.topic == "gradient_stats" and (ranges := _ranges(message.values)):
+            self._show_progress()
+            for line in ranges:
+                self._print(f"{self._position(message.step)}  {line}")
         else:
             self._show_progress()
             saved = message.topic == "checkpoint"
             text = f"saved {_one_line(message.values.get('path'))}" if saved else _describe(message.values)
             self._print(f"{self._position(message.step)}  {text}")
+
+    def _show_incident(self, message: Message) -> None:
+        kind, text = _one_line(message.values["kind"]), scrub(message.values["text"])
+        if message.values.get("printed"):
+            if _goes_to_standard_error(self._output()):
+                return
+            text = text.partition("\n")[0]  # a notebook or a container's log may still join the two streams
+        self._print(f"{self._position(message.step)}  {kind}: {text}")
 
     def _end(self, message: Message) -> None:
         status, reason = message.values.get("status", "FINISHED"), message.values.get("reason")
@@ -147,6 +161,34 @@ class _Bar:
 
     def close(self) -> None:
         self._progress.stop()
+
+
+def _goes_to_standard_error(stream: TextIO) -> bool:
+    try:
+        return os.path.sameopenfile(stream.fileno(), 2)
+    except (AttributeError, OSError, ValueError):
+        return False
+
+
+def _ranges(values: Mapping[str, Any]) -> list[str]:
+    """A line for each measure among numbers that are named `<measure>/<layer>`. Other values get none."""
+    measures: dict[str, dict[str, float]] = {}
+    for name, value in values.items():
+        measure, _, layer = _one_line(name).partition("/")
+        if not layer or not isinstance(value, Real):
+            return []
+        measures.setdefault(measure, {})[layer] = float(value)
+    return [f"{measure}: {_range(by_layer)}" for measure, by_layer in measures.items()]
+
+
+def _range(by_layer: dict[str, float]) -> str:
+    if broken := [layer for layer, value in by_layer.items() if not math.isfinite(value)]:
+        return f"not finite in {len(broken)} of {len(by_layer)} layers, first in {broken[0]}"
+    low, high = min(by_layer, key=by_layer.__getitem__), max(by_layer, key=by_layer.__getitem__)
+    if len(by_layer) == 1:
+        return f"{by_layer[low]:.3g} ({low})"
+    median = statistics.median(by_layer.values())
+    return f"median {median:.3g}, from {by_layer[low]:.3g} ({low}) to {by_layer[high]:.3g} ({high})"
 
 
 def _brief(values: Mapping[str, Any]) -> dict[str, Any]:

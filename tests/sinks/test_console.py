@@ -65,3 +65,16 @@ def test_a_stream_that_takes_only_ascii():
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     feed(ConsoleSink(stream), started("a"), Message("mine", 0, {"text": "é"}), ended(0))
     assert stream.buffer.getvalue() == b"step 0  text \\xe9\n"
+
+
+def test_gradient_stats_are_summed_up_in_a_line_for_each_measure(capsys):
+    norms = {f"grad_norm/blocks.{n}": (n + 1) / 8 for n in range(199)}
+    broken = {"update_ratio/embed": 0.1, "update_ratio/head": float("nan")}
+    stats = [norms | broken, {"grad_norm/0": 2.0}, {"mine": 3}]
+    feed(ConsoleSink(), started("a"), *(Message("gradient_stats", 7, values) for values in stats))
+    assert capsys.readouterr().out.splitlines() == [
+        "step 7  grad_norm: median 12.5, from 0.125 (blocks.0) to 24.9 (blocks.198)",
+        "step 7  update_ratio: not finite in 1 of 2 layers, first in head",
+        "step 7  grad_norm: 2 (0)",
+        "step 7  mine 3",
+    ]
