@@ -14,14 +14,23 @@ import torch.distributed as dist
 from ignite.engine import Engine as StockEngine
 
 from camshaft import Engine, Events, Every, Handler, Phase, adopt, evaluate, on
-from camshaft.handlers import Checkpoint, Validate, Watchdog
+from camshaft.handlers import Checkpoint, EventBus, Validate, Watchdog
 from camshaft.handlers.watchdog import lateness, pulse, verdict
 from camshaft.handlers.watchdog.board import Board
 from camshaft.handlers.watchdog.stacks import Waiting
 from camshaft.handlers.watchdog.verdict import Report
 from camshaft.kit import note_progress
 from camshaft.storage import writer
-from tests.support import Weight, assert_same, batched, gradients, token_engine, token_samples, weight_engine
+from tests.support import (
+    Recorder,
+    Weight,
+    assert_same,
+    batched,
+    gradients,
+    token_engine,
+    token_samples,
+    weight_engine,
+)
 
 BATCHES = [gradients(1)] * 4
 
@@ -73,6 +82,13 @@ def test_a_function_that_is_no_listener_is_not_taken_for_one():
     model.register_forward_hook(lambda *_: incidents.hang_until_told())
     engine.run(BATCHES)
     assert "It is in the forward pass, after FORWARD_STARTED, at step 0." in incidents.hang["text"]
+
+
+def test_the_end_of_a_hang_in_the_last_listener_still_reaches_the_sinks():
+    engine, _ = weight_engine(Watchdog(0.2), EventBus(sink := Recorder()), incidents := Incidents())
+    engine.add_event_handler(Events.COMPLETED, incidents.hang_until_told)
+    engine.run(BATCHES)
+    assert [each.values["kind"] for each in sink.of("incident")][-2:] == ["hang", "hang_ended"]
 
 
 def test_a_hang_that_ends_in_an_error_has_not_healed():
@@ -206,6 +222,7 @@ def report(rank, position=9, waiting=Waiting.YES):
         ([report(0)], {1: "3", 2: verdict.LEFT}, 1, "Rank 1 was last heard from at step 3"),
         ([report(0)], {1: verdict.LEFT}, 1, "rank 1, which is not in the run"),
         ([report(1, 9, Waiting.NO)], {0: verdict.LEFT}, 1, "Rank 1's stack"),
+        ([report(1, 9, Waiting.NO)], {0: verdict.LEFT}, 1, "The others have left the run. Rank 1 is in place 9"),
         ([report(0)], dict.fromkeys(range(1, 100), "3"), 1, "15, 16 and 83 more, which are silent"),
     ],
 )

@@ -174,3 +174,70 @@ def test_each_incident_is_there_once_across_kills(uri, client, inline_sender):
     with pytest.warns(UserWarning, match="are not resumed"):
         train(resume=4)  # a branch has nothing of what came after its start
     assert [line["kind"] for line in lines_of()] == ["skip", *["restart"] * 4, "skip", "odd batch"]
+
+
+def test_tensorboard_keeps_a_hang_that_came_after_the_checkpoint():
+    def train(hang_at=None):
+        engine, _ = weight_engine(EventBus(TensorBoardSink("board")), Checkpoint("run", when=Every(steps=4)))
+
+        @engine.on(Events.OPTIMIZER_STEPPED)
+        def trouble():
+            if engine.state.step == hang_at:
+                for kind in ("hang", "hang_ended", "odd batch"):
+                    run_of(engine).publish("incident", {"kind": kind, "text": "See https://me:pw@host."})
+                raise KeyboardInterrupt
+
+        engine.run([gradients(1)] * 12)
+
+    for step in (6, 7, 10):
+        with pytest.raises(KeyboardInterrupt):
+            train(step)
+        [kept] = Path("board").glob("*/incidents.jsonl")
+        kept.write_text(kept.read_text() + '\n[7, {"torn')
+    train()
+    board = EventAccumulator(str(kept.parent)).Reload()
+    for kind, steps in {"hang": [6, 7, 10], "hang_ended": [6, 7, 10], "odd batch": []}.items():
+        assert [point.step for point in board.Scalars(f"incidents/{kind}")] == steps
+    assert "me:pw" not in kept.read_text()
+
+
+def test_what_is_on_standard_error_already_is_not_printed_in_full_again(capfd):
+    apart, memory = io.StringIO(), MemorySink()
+    with open(2, "w", closefd=False) as joined:
+        engine, _ = weight_engine(bus := EventBus(ConsoleSink(apart), ConsoleSink(joined), memory))
+        engine.run([gradients(1)])
+        bus.publish("incident", HANG | {"printed": True})
+        assert "stuck" not in capfd.readouterr().err and apart.getvalue().endswith("hang: Rank 1 is stuck in:\n")
+        bus.publish("incident", HANG)
+        assert HANG["text"] in capfd.readouterr().err
+    assert not [name for row in memory.rows for name in row if "printed" in name]
+
+
+def test_a_run_that_another_thread_has_ended_does_not_end_again():
+    engine, _ = weight_engine(bus := EventBus(sink := Recorder()))
+    bus.subscribe("run_ended", (endings := []).append)
+
+    @engine.on(Events.OPTIMIZER_STEPPED)
+    def fail_as_the_other_ranks_exit():
+        thread = threading.Thread(target=run_of(engine).publish, args=("run_ended", {"status": "KILLED"}))
+        thread.start()
+        thread.join()
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        engine.run([gradients(1)])
+    assert sink.of("run_ended") == endings and [each.values for each in endings] == [{"status": "KILLED"}]
+
+
+def test_an_errors_notes_are_in_the_stop_reason():
+    engine, _ = weight_engine(EventBus(sink := Recorder()))
+
+    @engine.on(Events.OPTIMIZER_STEPPED)
+    def fail():
+        error = RuntimeError("Timed out")
+        error.add_note("Rank 1 did not arrive.")
+        raise error
+
+    with pytest.raises(RuntimeError):
+        engine.run([gradients(1)])
+    assert sink.of("run_ended")[0].values["reason"] == "RuntimeError: Timed out\nRank 1 did not arrive."

@@ -113,12 +113,16 @@ class Dispatcher:
 
     def send_from_any_thread(self, message: Message) -> None:
         """Return when all receivers have the message. One that is blocked holds up no other, and gets it later."""
+        self._deliver([receiver.send for receiver in self._receivers_of(message)], message)
+
+    def _deliver(self, receivers: Sequence[Receiver], message: Message) -> None:
         if threading.get_ident() == self._training_thread:
-            self.send(message)
+            for receiver in receivers:
+                receiver(message)
             return
         couriers = [
-            threading.Thread(target=receiver.send, args=(message,), name="camshaft-incident", daemon=True)
-            for receiver in self._receivers_of(message)
+            threading.Thread(target=receiver, args=(message,), name="camshaft-incident", daemon=True)
+            for receiver in receivers
         ]
         for courier in couriers:
             courier.start()
@@ -127,12 +131,18 @@ class Dispatcher:
             courier.join(max(deadline - time.monotonic(), 0))
 
     def close(self, end: Message) -> None:
-        self.is_open = False
-        if not self.silent:
-            for outlet in self._outlets:
-                outlet.close(end)
-            for subscriber in self._subscribers_of(end):
-                subscriber.send(end)
+        """Only a run's first ending is sent."""
+        for receiver in self._take_closers(end):
+            receiver(end)
+
+    def close_from_any_thread(self, end: Message) -> None:
+        self._deliver(self._take_closers(end), end)
+
+    def _take_closers(self, end: Message) -> list[Receiver]:
+        was_open, self.is_open = self.is_open, False
+        if self.silent or not was_open:
+            return []
+        return [*(outlet.close for outlet in self._outlets), *(each.send for each in self._subscribers_of(end))]
 
     def _receivers_of(self, message: Message) -> Sequence[_Subscriber]:
         if self.silent:

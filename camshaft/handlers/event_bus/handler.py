@@ -131,6 +131,8 @@ class EventBus(Handler):
         shown = showable(values, self._unshowable)
         if is_incident(topic, shown):
             self._send_now(topic, step, shown)
+        elif topic == "run_ended":  # the process is about to exit without unwinding
+            self._dispatcher.close_from_any_thread(Message(topic, step, shown))
         else:
             self._queue.append(Message(topic, step, shown))
 

@@ -22,8 +22,8 @@ class Watchdog(Handler):
     Args:
         seconds: How long the run may go without progress. Until its first iteration has ended, it has three times
             as long. Keep it well below the `timeout` of `GradientSync` or `Shard`.
-        abort: After the message, end the process on every rank with status 124, so that the launcher can restart
-            the job from its last checkpoint. Otherwise the run goes on waiting.
+        abort: After the message, close the sinks and end the process on every rank with status 124, so that the
+            launcher can restart the job from its last checkpoint. Otherwise the run goes on waiting.
         name: The handler's label in messages.
 
     Raises:
@@ -66,6 +66,11 @@ class Watchdog(Handler):
         contexts.enter_context(dumping_stacks())
         self._watch = Watch(run, self._trail, self._arrivals, float(self.seconds), abort=bool(self.abort))
         contexts.enter_context(self._watch.running(events))
+
+    @on(Events.STARTED, phase=Phase.FINISH)  # after the sinks have opened, so that this runs before they close
+    def end_any_hang_with_the_run(self, engine: Engine) -> None:
+        if self._trail is not None:
+            run_of(engine).state.run_contexts.callback(self._watch.end_the_hang)
 
     @on(Events.EPOCH_STARTED | Events.GET_BATCH_STARTED | Events.GET_BATCH_COMPLETED, phase=Phase.PLACE)
     @on(Events.FORWARD_STARTED | Events.FORWARD_COMPLETED | Events.BACKWARD_STARTED, phase=Phase.PLACE)

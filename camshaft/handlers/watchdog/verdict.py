@@ -45,6 +45,8 @@ def of_ranks(reports: Sequence[Report], absent: Mapping[int, str]) -> Incident:
     elif absent and all(report.waiting != Waiting.NO for report in reports):
         suspects, ranks = [], list(absent)
         finding = f"The others wait for {_named(ranks)}, which {_is(ranks)} not in the run, or without a Watchdog."
+    elif len(reports) == 1 and set(absent.values()) == {LEFT}:
+        finding = f"The others have left the run. Rank {ranks[0]} is {_where(suspects[0])}."
     elif len(suspects) == len(reports) > 1:
         ranks, finding = [], "No rank is behind the others."
     else:

@@ -40,12 +40,13 @@ class Watch:
         group: Any = dist.group.WORLD if self._world_size > 1 else None
         self._store = None if group is None else group.get_group_store()
         self._board: Board | None = None
-        self._answered_at, self._store_is_gone = 0.0, False
+        self._answered_at, self._store_is_gone, self._is_aborting = 0.0, False, False
         self._verdicts = SimpleQueue[Alarm]()
         self._connected, self._ended = threading.Event(), threading.Event()
         self._published, self._may_exit = threading.Event(), threading.Event()
         #: The hang that is under way.
         self._alarm: Alarm | None = None
+        self._telling = threading.Lock()
         #: On the first rank, the results of `Comparison` that the run has not taken yet.
         self.slowest: list[tuple[int, float]] = []
 
@@ -98,10 +99,18 @@ class Watch:
             self._raise(self._verdicts.get())
         elif self._alarm is None and (own := self._own_verdict(pulse.clock - moved_at)):
             self._raise(Alarm(own, True, moved_at))
-        if self._alarm is not None and moved_at > self._alarm.moved_at and not pulse.has_failed:
-            prints, self._alarm = self._alarm.prints, None
-            text = "The hang has ended by itself, and the run goes on."
-            self._tell({"kind": "hang_ended", "text": text}, prints=prints)
+        if (alarm := self._alarm) is not None and moved_at > alarm.moved_at:
+            self.end_the_hang()
+
+    def end_the_hang(self) -> None:
+        """The run's thread calls it too, before the sinks close, which may be sooner than the next tick."""
+        if self._pulse.has_failed:
+            return
+        with self._telling:
+            if self._alarm is not None and not self._is_aborting:
+                prints, self._alarm = self._alarm.prints, None
+                text = "The hang has ended by itself, and the run goes on."
+                self._tell({"kind": "hang_ended", "text": text}, prints=prints)
 
     def _own_verdict(self, stalled: float) -> Incident | None:
         pulse = self._pulse
@@ -116,10 +125,15 @@ class Watch:
         return verdict.without_the_store(pulse.report(), first_rank_is_frozen=frozen)
 
     def _raise(self, alarm: Alarm) -> None:
-        self._alarm, aborts = alarm, self._abort and not self._ended.is_set()
+        aborts = self._is_aborting = self._abort and not self._ended.is_set()
         ending = f"\nThe job now exits with status {ABORTED}, since abort=True." * aborts
-        self._tell({**alarm.incident, "text": alarm.incident["text"] + ending}, prints=alarm.prints)
+        with self._telling:
+            self._alarm = alarm
+            self._tell({**alarm.incident, "text": alarm.incident["text"] + ending}, prints=alarm.prints)
         if aborts:
+            # A sink that is not closed may lose what it holds, as W&B loses the whole run.
+            outcome = {"status": "KILLED", "reason": "the run hung, and Watchdog ended it", "urgent": False}
+            _started(lambda: self._run.publish("run_ended", outcome)).join(_PATIENCE_SECONDS)
             self._published.set()
             if self._store:
                 self._may_exit.wait(_PATIENCE_SECONDS + self._pulse.grace)
@@ -128,7 +142,8 @@ class Watch:
     def _tell(self, incident: Incident, *, prints: bool) -> None:
         """In threads, since a full pipe or a sink may be what the run is stuck on."""
         jobs = [lambda: say(incident["text"])] if prints else []
-        for thread in [_started(job) for job in (*jobs, lambda: self._run.publish("incident", incident))]:
+        values = {**incident, "printed": True}  # if not here, then by the sentry or by another rank
+        for thread in [_started(job) for job in (*jobs, lambda: self._run.publish("incident", values))]:
             thread.join(_PATIENCE_SECONDS)
 
     def _talk(self) -> None:
