@@ -109,7 +109,7 @@ class Replay:
         """Return why the window cannot be replayed, or None. All ranks must call it, and get the same answer."""
         run, state = self._run, self._run.state
         if any(gather_json(state.layout, any(each.random is None for each in self.held))):
-            return "its batches are too large to hold"
+            return "its batches are too large to hold" if self._most_bytes else "the replay is turned off"
         if run.step is None and state.loss_fn is None:
             return "adopt was given no loss_fn"
         if run.step is None and state.layout.world_size > 1 and self._model_talks_to_other_ranks():

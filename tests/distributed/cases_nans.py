@@ -143,6 +143,15 @@ def a_nan_in_one_ranks_part_of_a_weight(handler):
     )
 
 
+@case(2)
+def the_owner_of_a_bad_part_is_named_though_it_has_run_out_of_data():
+    engine = engine_of(model := Trapped(), Shard(nn.Linear))
+    engine.run(Loader(samples(4), 2))
+    if rank() == 1:
+        local_part(model.last.weight).detach().view(-1)[0] = math.nan
+    assert "the weight 'last.weight', on rank 1, in batch 1" in failure(engine, Loader(samples(1), 2))
+
+
 class Member(Trapped):
     def forward(self, x):
         return super().forward(x)[:, None] + member_noise((len(x), 1, 2))

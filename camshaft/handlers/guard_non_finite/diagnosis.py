@@ -12,6 +12,7 @@ from .values import kind_of, named_tensors, rows_in
 _MOST_LISTED = 64
 _REMEDIES = {
     "its batches are too large to hold": " Raise replay_mb to find the cause.",
+    "the replay is turned off": " Raise replay_mb to find the cause.",
     "adopt was given no loss_fn": " Pass loss_fn= to adopt to find the cause.",
 }
 
@@ -44,14 +45,14 @@ def diagnose(run: Run, replay: Replay, tracer: Tracer) -> Diagnosis:
                 f"failed on rank {layout.rank}. To go on without a replay, use GuardNonFinite(replay_mb=0)."
             ) from error
         was_finite, tracer.failure = False, error
-    outcome: dict[str, Any] = {"finite": was_finite, "sure": tracer.cause is not None}
+    outcome: dict[str, Any] = {"finite": was_finite, "sure": tracer.cause is not None, "bad": _bad_weights(run)}
     if (origin := tracer.cause or (None if was_finite else tracer.suspect)) is not None:
-        outcome |= _finding(origin, run, replay)
+        outcome |= _finding(origin, replay)
     elif tracer.failure is not None:
         outcome["error"] = f"{type(tracer.failure).__name__}: {str(tracer.failure).rstrip('.')}."
     outcomes = gather_json(layout, outcome)
     if found := {rank: each for rank, each in enumerate(outcomes) if "clock" in each}:
-        return _explained({rank: each for rank, each in found.items() if each["sure"]} or found)
+        return _explained({rank: each for rank, each in found.items() if each["sure"]} or found, outcomes)
     if errors := [each["error"] for each in outcomes if "error" in each]:
         return _unexplained(run, replay, f"The replay that looks for the cause failed with {errors[0]}")
     if all(each["finite"] for each in outcomes):
@@ -82,12 +83,10 @@ def _bad_inputs(held: Any) -> Iterable[tuple[str, Any, str]]:
             yield label, tensor, kind
 
 
-def _finding(origin: Origin, run: Run, replay: Replay) -> dict[str, Any]:
+def _finding(origin: Origin, replay: Replay) -> dict[str, Any]:
     held = replay.held[origin.clock[0] - 1]
     indices = held.indices() if held.indices else None
-    # Every rank computes with the whole of a sharded weight, and only some own the bad part.
-    is_owner = origin.label in _bad_weights(run)
-    return {**origin._asdict(), "batch": held.iteration, "filler": held.filler, "indices": indices, "owner": is_owner}
+    return {**origin._asdict(), "batch": held.iteration, "filler": held.filler, "indices": indices}
 
 
 def _bad_weights(run: Run) -> list[str]:
@@ -95,13 +94,20 @@ def _bad_weights(run: Run) -> list[str]:
     return [f"the weight {name!r}" for name, each in parameters.items() if kind_of(each)]
 
 
-def _explained(found: dict[int, dict[str, Any]]) -> Diagnosis:
+def _explained(found: dict[int, dict[str, Any]], outcomes: list[dict[str, Any]]) -> Diagnosis:
     """Values spread between ranks inside a pass, so the rank that had them first is the one to blame."""
-    rank = min(found, key=lambda rank: (found[rank]["clock"][:2], not found[rank]["owner"], found[rank]["clock"]))
+
+    def order(rank: int) -> tuple[Any, ...]:
+        each = found[rank]
+        return each["clock"][:2], each["label"] not in each["bad"], each["clock"]
+
+    rank = min(found, key=order)
     first = found[rank]
-    same = [
-        other for other, each in found.items() if all(each[key] == first[key] for key in ("clock", "label", "owner"))
-    ]
+    same = [other for other, each in found.items() if all(each[key] == first[key] for key in ("clock", "label"))]
+    # Every rank computes with the whole of a sharded weight. Only some own the bad part, and those may have no batch.
+    if owners := [other for other, each in enumerate(outcomes) if first["label"] in each["bad"]]:
+        rank, same = owners[0], owners
+        first = first | {"filler": False, "indices": None}  # the batch is not at fault
     text = f"The first {first['kind']} was in {first['label']}, on {_listed('rank', same)}, in batch {first['batch']}."
     text += f" {first['remark']}" if first["remark"] else ""
     if first["filler"]:

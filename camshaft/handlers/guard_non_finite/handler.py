@@ -11,6 +11,12 @@ from camshaft.kit import Attachment, Replay, Run, check_integer, check_positive,
 from .diagnosis import diagnose
 from .tracer import FORWARD_FUNCTION, LOSS, Tracer
 
+_BAD_BATCH = "The weights are unharmed. To pass over such batches, raise max_skips."
+_BAD_WEIGHT = (
+    "Skipping batches cannot cure a weight, so go back to a checkpoint. "
+    "Rollback puts trained weights back by itself, given GuardNonFinite(max_skips=3) or more."
+)
+
 
 class GuardNonFinite(Handler):
     """Keep gradients that are not finite from the weights, and say where the first such value came from.
@@ -21,7 +27,7 @@ class GuardNonFinite(Handler):
 
     Args:
         max_skips: how many such updates in a row to skip before raising. A skipped update's changes to buffers,
-            such as BatchNorm's statistics, are undone too.
+            such as BatchNorm's statistics, are undone too. Steps that take turns are counted apart.
         replay_mb: how many MiB of a window's batches each rank may hold for a replay. 0 turns the replay off.
         name: the key of its state in a checkpoint.
 
@@ -49,14 +55,28 @@ class GuardNonFinite(Handler):
         check_positive("replay_mb", replay_mb, zero=True, infinite=True)
         self.max_skips = max_skips
         self.replay_mb = replay_mb
-        self._skips = 0
+        self._skips_by_turn: dict[str, int] = {}
         self._tracer: Tracer | None = None
+        self._place: str | None = None
         #: What was found of the last fp16 overflow, unless an update has been made since.
         self._overflow: str | None = None
 
     def settings(self) -> dict[str, Any]:
         """`replay_mb` changes no result, so a resumed run may differ in it."""
         return {"max_skips": self.max_skips}
+
+    def offered_cause(self) -> str | None:
+        """Return the `place` that was found for the current window, or None. It is the same on all ranks."""
+        return self._place
+
+    @property
+    def _skips(self) -> int:
+        """In a row, of the step whose turn it is. Another step's updates say nothing of this one's health."""
+        return self._skips_by_turn.get(self._run.state.window.turn, 0)
+
+    @_skips.setter
+    def _skips(self, skips: int) -> None:
+        self._skips_by_turn[self._run.state.window.turn] = skips
 
     def on_attach(self, attachment: Attachment) -> None:
         self._run = attachment.run
@@ -68,6 +88,7 @@ class GuardNonFinite(Handler):
 
     @on(Events.STEP_STARTED, phase=Phase.FINISH)
     def hold_first_batch(self, engine: Engine) -> None:
+        self._place = None
         self._replay.hold()
 
     @on(Events.ITERATION_STARTED, phase=Phase.FINISH)
@@ -96,7 +117,7 @@ class GuardNonFinite(Handler):
         self._skips += 1
         if self._skips > self.max_skips:
             text = self._explain(f"for {self._skips} updates in a row" if self._skips > 1 else "")
-            raise FloatingPointError(f"{text} The weights are unharmed. To pass over such batches, raise max_skips.")
+            raise FloatingPointError(f"{text} {_BAD_WEIGHT if self._place == 'weight' else _BAD_BATCH}")
         warn(self._explain("so the update is skipped"))
         state.window.skip("the gradients are not finite")
 
@@ -118,7 +139,7 @@ class GuardNonFinite(Handler):
             cause, facts = diagnose(run, self._replay, self._tracer)
         finally:
             self._tracer = None
-        step = run.state.next_step
+        step, self._place = run.state.next_step, facts["place"]
         text = f"The gradients of step {step} are not finite{consequence and ', '}{consequence}. {cause}"
         run.publish("incident", {"kind": "non_finite", "text": text, **facts}, step)
         return text
@@ -136,7 +157,8 @@ class GuardNonFinite(Handler):
             error.add_note(self._overflow)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skips": self._skips}
+        return {"skips": dict(self._skips_by_turn)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._skips = state["skips"]
+        skips = state["skips"]
+        self._skips_by_turn = dict(skips) if isinstance(skips, dict) else {"": skips}  # the first release had one count
