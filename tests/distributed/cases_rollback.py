@@ -9,7 +9,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 from camshaft import Engine, Events, Every, Loader, TrainStep
-from camshaft.handlers import EMA, Checkpoint, GradientSync, Shard
+from camshaft.handlers import EMA, Checkpoint, GradientSync, GuardNonFinite, Shard
 from camshaft.kit import tensors_in
 from tests.distributed.harness import case, rank, world
 from tests.spikes import adam, batches, blow_up, build, network, quick_rollback, rollbacks
@@ -37,6 +37,20 @@ def a_batch_that_harms_one_rank_takes_all_back(strategy):
     engine.run(data)
     assert rollbacks(sink) == ([(24, 10)] if rank() == 0 else [])
     assert_same(model, plain(DATA[:10] + DATA[24:]), 1e-11)
+
+
+@case(2, **STRATEGIES)
+def beside_a_guard_one_ranks_bad_batches_are_skipped_and_bad_weights_go_back(strategy):
+    data = own(DATA[:14])
+    if rank() == 1:
+        data[2:5] = [(x, y * math.nan) for x, y in data[2:5]]
+    engine, model, sink = build(strategy(), quick_rollback(), GuardNonFinite(3))
+    blow_up(engine, model, 5, by=math.nan)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The gradients of step")
+        engine.run(data)
+    assert rollbacks(sink) == ([(5, 0)] if rank() == 0 else [])
+    assert_same(model, plain(DATA[11:14]), 1e-11)
 
 
 @case(2, shard=STRATEGIES["shard"], own_buffers=lambda: GradientSync(broadcast_buffers=False))

@@ -211,9 +211,74 @@ def test_beside_a_guard_a_bad_batch_is_skipped_and_bad_weights_go_back():
     assert rollbacks(sink) == [(33, 20)]
     assert_same(model, plain(DATA[:4] + DATA[6:22] + DATA[38:50]))
 
-    engine, model, sink = build(quick_rollback(max_rollbacks=1), GuardNonFinite(max_skips=20))
+    engine, model, sink = build(quick_rollback(max_rollbacks=1), GuardNonFinite(max_skips=20, replay_mb=0))
     engine.run(with_targets(lambda y: y * math.nan, 24, 40)[:50])
     assert rollbacks(sink) == [(23, 10)]  # after that, there was nothing to undo
+    assert "since the replay is turned off. Raise replay_mb" in sink.of("incident")[0].values["text"]
+
+
+@pytest.mark.filterwarnings("ignore:The gradients of step")
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_batches_that_a_guard_blames_do_not_undo_healthy_steps(precision):
+    handlers = [MixedPrecision(precision)] if precision else []
+    engine, _, sink = build(quick_rollback(), GuardNonFinite(4), *handlers, model=network(dtype=torch.float32))
+    state = engine.run(with_targets(lambda y: y * math.nan, 14, 17, batches(20, dtype=torch.float32)))
+    assert (state.step, state.skipped_steps, rollbacks(sink)) == (16, 4, [])
+
+
+@pytest.mark.filterwarnings("ignore:The gradients of step")
+def test_a_guard_that_finds_a_bad_weight_points_to_rollback():
+    def train(*handlers):
+        engine, model, sink = build(*handlers)
+        blow_up(engine, model, 3, by=math.nan)
+        engine.run(DATA[:8])
+        return rollbacks(sink)
+
+    with pytest.raises(FloatingPointError, match=r"Rollback .* GuardNonFinite\(max_skips=3\)") as raised:
+        train(GuardNonFinite())
+    assert "unharmed" not in str(raised.value)
+    assert train(GuardNonFinite(max_skips=3), quick_rollback()) == [(3, 0)]
+
+
+@pytest.mark.filterwarnings("ignore:The gradients of step")
+def test_a_guard_counts_the_skips_of_each_turn_apart():
+    def train(ruined, *handlers, windows=16):
+        models, sink = {"first": network(), "second": network()}, Recorder()
+        steps = {name: TrainStep(model, adam(model.parameters()), nn.MSELoss()) for name, model in models.items()}
+        engine = Engine(Alternate(steps)).attach(GuardNonFinite(3), EventBus(sink), *handlers)
+        for name in ruined:
+            blow_up(engine, models[name], 4, by=math.nan)
+        engine.run(DATA[:windows])
+        return rollbacks(sink)
+
+    with pytest.raises(FloatingPointError, match="4 updates in a row"):  # though the first goes on between them
+        train(["second"])
+    assert train(["first", "second"], quick_rollback()) == [(4, 0)]
+
+
+def test_a_harder_stretch_that_recurs_is_named_and_more_patience_lets_it_pass():
+    data = with_targets(lambda y: 5 * y, 41, 50)[:50]
+    with pytest.raises(RuntimeError, match="make patience twice as long"):
+        build(quick_rollback(max_rollbacks=1))[0].run(data, max_epochs=2)
+    engine, _, sink = build(Rollback(Every(steps=10), patience=20))
+    engine.run(data, max_steps=130)
+    assert not rollbacks(sink)
+
+
+def test_an_optimizer_whose_second_moment_overflowed_is_not_trusted():
+    """Nothing else shows it: the norm of that step is not sampled, and the loss stays finite."""
+    engine, model, sink = build(quick_rollback(), model=network(dtype=torch.float32))
+    engine.add_event_handler(Events.BACKWARD_COMPLETED(once=15), lambda: model[0].weight.grad[0].fill_(1e30))
+    engine.run(batches(30, dtype=torch.float32))
+    assert rollbacks(sink) == [(28, 10)] and "exp_avg_sq for 0.weight" in sink.of("incident")[0].values["text"]
+
+
+def test_weights_that_the_last_update_ruins_go_back():
+    engine, model, sink = build(quick_rollback())
+    blow_up(engine, model, 20, by=math.nan)
+    engine.run(DATA[:20])
+    assert rollbacks(sink) == [(20, 10)]
+    assert_same(model, plain(DATA[:10]))
 
 
 def test_a_weight_that_no_loss_shows_is_healed_so_that_checkpoints_go_on():

@@ -19,8 +19,10 @@ from .copies import blank, copy_like, fill, map_state, on_host
 Copy = dict[str, Any]
 
 _SIDES = ("shared", "own")
+_TORCH = "torch.optim."
 _UNCHANGED = "<the average of a frozen weight>"
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas", "params")
+_SECOND_MOMENTS = ("exp_avg_sq", "square_avg", "sum")
 _LARGEST_COUNTER = 2**16  # a larger buffer of integers is a frozen, quantized weight
 _ELEMENTS_COMPARED = 64
 
@@ -34,6 +36,10 @@ class Contents:
         self.moving: set[str] = set()
         #: By optimizer, what it changes in its own groups, such as a count of steps. Its options go on.
         self.group_keys: list[set[str]] = [set() for _ in run.state.optimizers]
+        # torch's own change nothing there, so a step need not pay for looking.
+        self._watched = [
+            index for index, each in enumerate(run.state.optimizers) if not type(each).__module__.startswith(_TORCH)
+        ]
         self._groups_before: list[tuple[set[str], dict[str, Any], dict[str, Any]]] = []
         self._left_out: list[tuple[str, Tensor]] = []
         self._marks: dict[str, int | None] = {}
@@ -84,14 +90,19 @@ class Contents:
 
     def before_update(self, copies: dict[str, Copy]) -> None:
         """Add to the copies what is about to be trained for the first time, and note the optimizers' groups."""
-        if any(parameter.grad is not None for _, parameter in self._left_out):
+        if self._left_out and any(parameter.grad is not None for _, parameter in self._left_out):
             self.moving.update(name for name, parameter in self._left_out if parameter.grad is not None)
-            now = self._state(lambda tensor: tensor)
+            now = self.as_it_is()
             for copy in copies.values():
                 _add_missing(copy, now)
             self.follow(copies["good"])
-        pairs = zip(self.group_keys, self._run.state.optimizers, strict=True)
-        self._groups_before = [(keys, group, dict(group)) for keys, each in pairs for group in each.param_groups]
+        if self._watched:
+            optimizers = self._run.state.optimizers
+            self._groups_before = [
+                (self.group_keys[index], group, dict(group))
+                for index in self._watched
+                for group in optimizers[index].param_groups
+            ]
 
     def after_update(self) -> None:
         for keys, group, before in self._groups_before:
@@ -124,17 +135,31 @@ class Contents:
         self._find_moving()
         return self._state(on_host)
 
+    def as_it_is(self) -> Copy:
+        """Return a copy that shares its tensors with the run."""
+        return self._state(lambda tensor: tensor)
+
     def template(self) -> Copy:
         """Return a copy without values, which shows a checkpoint how to shard what it loads."""
         return self._state(blank)
 
     def first_non_finite(self, copy: Copy, good: Copy) -> str | None:
-        """Name a weight of `copy` that is not finite, though it is in `good`. A loss need not show it. Collective."""
+        """Name what is not finite in `copy`, though it is in `good`. A loss need not show it. Collective."""
         found = [
             name
             for side in _SIDES
             for name, tensor in copy[side]["weights"].items()
             if not _is_finite(tensor, side) and _is_finite(good[side]["weights"].get(name, tensor), side)
+        ]
+        # One huge gradient makes Adam's second moment infinite, and that weight then never moves again.
+        found += [
+            f"the optimizer's {key} for {name}"
+            for side in _SIDES
+            for index, optimizer in copy[side]["optimizers"].items()
+            for name, state in optimizer["state"].items()
+            for key in _SECOND_MOMENTS
+            if isinstance(state, dict) and torch.is_tensor(state.get(key)) and not _is_finite(state[key], "shared")
+            if _is_finite(good[side]["optimizers"][index]["state"].get(name, {}).get(key, torch.zeros(())), "shared")
         ]
         return next((name for names in gather_json(self._run.state.layout, found[:1]) for name in names), None)
 

@@ -27,10 +27,11 @@ class Unread:
         self._windows: list[tuple[str, int, bool]] = []
         self._means = Means()
 
-    def add(self, state: State, norm: Tensor | float | None) -> None:
+    def add(self, state: State, norm: Tensor | float | None, *, with_loss: bool) -> None:
         window, index = state.window, len(self._windows)
         self._windows.append((window.turn, state.step + (not window.applied), window.applied))
-        self._means.merge(window.means, f"{index}/")
+        if with_loss:
+            self._means.merge(window.means, f"{index}/")
         if window.applied and norm is not None:
             self._means.add({str(index): norm}, 1)
 

@@ -16,6 +16,7 @@ from .judge import Alarm, Judge
 _MOST_UNREAD = 10
 #: So many times in a row the good weights must fare badly from the start, before the data is taken to have changed.
 _TRIALS = 2
+_NO_BETTER = " That state fared no better on these batches, so this rollback does not count."
 
 
 class Rollback(Handler):
@@ -132,7 +133,7 @@ class Rollback(Handler):
         """Each turn's last window before a reading is measured in any case, and so is the run's last."""
         state, step = self._run.state, self._run.step
         is_sampled = -state.next_step % self._interval < (len(step.cycle) if step else 1)
-        return is_sampled or state.finished or state.next_step == state.max_steps or self._judge.needs_every_norm()
+        return is_sampled or state.finished or state.next_step == state.max_steps or self._judge.needs_every_norm
 
     @on(Events.OPTIMIZER_STEPPED, phase=Phase.PLACE)
     def follow_the_optimizers(self, engine: Engine) -> None:
@@ -144,15 +145,25 @@ class Rollback(Handler):
         state = self._run.state
         if state.window.is_open:
             return
-        self._unread.add(state, self._norm)
+        self._unread.add(state, self._norm, with_loss=state.window.applied or not self._batch_is_at_fault())
         # To skip an update, the host has waited for the device already.
         if state.step % self._interval and state.window.applied and not state.finished:
             return
         alarm = self._judge.take(self._unread.read(state), self._steps.get("candidate"), is_last=state.finished)
         if alarm is None and "candidate" in self._copies and self._judge.probation_is_over:
             alarm = self._end_probation()
+        if alarm is None and state.finished:  # no later loss or copy would show it
+            alarm = self._find_non_finite(self._contents.as_it_is(), state.step)
         if alarm is not None and state.step not in (self._restored_at, self._steps["good"]):  # or nothing has changed
             self._go_back(alarm)
+
+    def _batch_is_at_fault(self) -> bool:
+        """A loss says nothing of the weights if a guard has traced its NaN to the data."""
+        return any(guard.offered_cause() == "input" for guard in self._run.handlers_with("offered_cause"))
+
+    def _find_non_finite(self, copy: Copy, step: int) -> Alarm | None:
+        name = self._contents.first_non_finite(copy, self._copies["good"])
+        return Alarm(f"{name} was not finite at step {step}") if name else None
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.DECIDE)
     def copy_if_due(self, engine: Engine) -> None:
@@ -163,8 +174,8 @@ class Rollback(Handler):
 
     def _end_probation(self) -> Alarm | None:
         candidate, step = self._copies.pop("candidate"), self._steps.pop("candidate")
-        if name := self._contents.first_non_finite(candidate, self._copies["good"]):
-            return Alarm(f"{name} was not finite at step {step}")
+        if alarm := self._find_non_finite(candidate, step):
+            return alarm
         if self._judge.began_in_range():
             self._copies["good"], self._steps["good"] = candidate, step
             self._contents.follow(candidate)
@@ -186,7 +197,7 @@ class Rollback(Handler):
             self._counted, self._trials = self._counted - 1, 0
             text += " The data has changed for good, so its range is the new one, and these rollbacks do not count."
         elif alarm.blames_data:
-            text += " That state fared no better on these batches, so this rollback does not count."
+            text += _NO_BETTER
         self._tried.append(text)
         self._run.publish("incident", {"kind": "rollback", "text": text, "to_step": good})
         if self._run.state.layout.rank == 0 and not self._run.handlers_with("on_publish"):
@@ -194,10 +205,12 @@ class Rollback(Handler):
 
     def _giving_up(self, text: str, good: int) -> str:
         tried = "".join(f"\n- {each}" for each in self._tried)
+        remedy = "Lower the rate, clip the gradients or check the data"
+        if any(_NO_BETTER in each for each in self._tried):
+            remedy = "If a harder stretch of the data recurs, shuffle the data or make patience twice as long as it"
         return (
             f"{text} {self.name} gives up, since max_rollbacks is {self.max_rollbacks}, and has put back the weights "
-            f"of step {good}. Lower the rate, clip the gradients or check the data, or resume with a larger "
-            f"max_rollbacks.{tried and ' It has tried:'}{tried}"
+            f"of step {good}. {remedy}, or resume with a larger max_rollbacks.{tried and ' It has tried:'}{tried}"
         )
 
     def _side(self, side: str) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Judge:
         self._good_curves = {turn: Curve() for turn in self._curves}
         self._on_probation = dict.fromkeys(self._curves, 0)
         self._is_on_trial = False
+        self._note_curves()
 
     def take(self, readings: list[Reading], candidate_at: int | None, *, is_last: bool) -> Alarm | None:
         """Add the readings and judge the run. `candidate_at` is the step of the copy that is on probation."""
@@ -43,6 +44,7 @@ class Judge:
                 alarm = alarm or Alarm(f"{_named(not_finite, reading.turn)} of step {reading.step} was not finite")
             elif curve.failures >= _FAILURES:
                 alarm = alarm or Alarm(f"{_named('loss', reading.turn)} was not finite {curve.failures} times in a row")
+        self._note_curves()
         for turn, curve in self._curves.items():
             alarm = alarm or self._find_spike(turn, curve, is_last)
         return alarm
@@ -59,9 +61,9 @@ class Judge:
         why = f"{_named(rise.of, turn)} rose from about {rise.usual:.4g} to about {rise.now:.4g} and stayed there"
         return Alarm(why, is_soon and curve.opening.get(rise.of, rise.usual) > rise.ceiling)
 
-    def needs_every_norm(self) -> bool:
-        """Otherwise a sample at each reading is enough, which costs a tenth as much."""
-        return self._is_spike is not None or any(
+    def _note_curves(self) -> None:
+        #: Otherwise a sample at each reading is enough, which costs a tenth as much.
+        self.needs_every_norm = self._is_spike is not None or any(
             curve.since_rollback < _PROBATION * self._patience or ends_high(curve.norms)
             for curve in self._curves.values()
         )
@@ -91,10 +93,12 @@ class Judge:
             self._good_curves = {turn: curve.anew(curve.since_rollback) for turn, curve in self._curves.items()}
         self._curves = {turn: curve.anew() for turn, curve in self._good_curves.items()}
         self._is_on_trial = not to_new_range
+        self._note_curves()
 
     def forget(self) -> None:
         self._good_curves = {turn: Curve() for turn in self._curves}
         self._curves = {turn: Curve() for turn in self._curves}
+        self._note_curves()
 
     def saved(self) -> dict[str, Any]:
         return {
@@ -110,6 +114,7 @@ class Judge:
         )
         self._on_probation = {turn: saved["on_probation"].get(turn, 0) for turn in self._curves}
         self._is_on_trial = saved["is_on_trial"]
+        self._note_curves()
 
 
 def _named(value: str, turn: str) -> str:
