@@ -40,7 +40,6 @@ class Contents:
         self._watched = [
             index for index, each in enumerate(run.state.optimizers) if not type(each).__module__.startswith(_TORCH)
         ]
-        self._groups_before: list[tuple[set[str], dict[str, Any], dict[str, Any]]] = []
         self._left_out: list[tuple[str, Tensor]] = []
         self._marks: dict[str, int | None] = {}
 
@@ -96,19 +95,9 @@ class Contents:
             for copy in copies.values():
                 _add_missing(copy, now)
             self.follow(copies["good"])
-        if self._watched:
-            optimizers = self._run.state.optimizers
-            self._groups_before = [
-                (self.group_keys[index], group, dict(group))
-                for index in self._watched
-                for group in optimizers[index].param_groups
-            ]
-
-    def after_update(self) -> None:
-        for keys, group, before in self._groups_before:
-            for key, value in group.items():
-                if (before.get(key, self) is not value or type(value) is Tensor) and key not in _SCHEDULED:
-                    keys.add(key)
+        for index in self._watched:
+            for group in self._run.state.optimizers[index].param_groups:
+                self._run.state.update_contexts.callback(_note_changes, self.group_keys[index], group, dict(group))
 
     def _holders(self) -> dict[str, Any]:
         holders = self._run.stateful().items()
@@ -200,6 +189,12 @@ class Contents:
         state = {name: map_state(each, placed(name)) for name, each in saved["state"].items() if name in parameters}
         rest = map_state({key: saved[key] for key in ("rest", "other_state")}, lambda tensor: copy_like(tensor, None))
         load_optimizer(optimizer, saved | rest | {"groups": groups, "state": state}, names, [], (), schedule="goes on")
+
+
+def _note_changes(keys: set[str], group: dict[str, Any], before: dict[str, Any]) -> None:
+    for key, value in group.items():
+        if (key not in before or before[key] is not value or type(value) is Tensor) and key not in _SCHEDULED:
+            keys.add(key)
 
 
 def _may_change(tensor: Tensor) -> bool:

@@ -135,10 +135,6 @@ class Rollback(Handler):
         is_sampled = -state.next_step % self._interval < (len(step.cycle) if step else 1)
         return is_sampled or state.finished or state.next_step == state.max_steps or self._judge.needs_every_norm
 
-    @on(Events.OPTIMIZER_STEPPED, phase=Phase.PLACE)
-    def follow_the_optimizers(self, engine: Engine) -> None:
-        self._contents.after_update()
-
     # Before anything validates or saves the weights.
     @on(Events.ITERATION_COMPLETED, phase=Phase.GUARD)
     def watch(self, engine: Engine) -> None:
