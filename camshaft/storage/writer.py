@@ -74,7 +74,7 @@ class Writer:
             self._written = self._write(snapshot, manifest)
         except BaseException as error:
             self.failure = CheckpointError(
-                f"Step {manifest.step} could not be saved in {self._folder.path}: {error}. "
+                f"Step {manifest.step} could not be saved in {self._folder.path}: {str(error).rstrip('.')}. "
                 "The earlier checkpoints are whole; remove the cause and run again."
             )
             self.failure.__cause__ = error
