@@ -41,7 +41,7 @@ gpu:
 	$(call GPU_PYTHON,30) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
 	$(call GPU_PYTHON,370) -m pytest -v --tb=short $(if $(filter cpu,$(DEVICE)),-k cpu,-m gpu) $(GPU_TESTS) $(ARGS); \
 	tests=$$?; \
-	$(call GPU_PYTHON,160) -m tests.benchmarks --device $(DEVICE) device_step save_stall inference_cost && exit $$tests
+	$(call GPU_PYTHON,160) -m tests.benchmarks --print-only --device $(DEVICE) device_step save_stall inference_cost && exit $$tests
 
 # Packages of pure Python for a GPU machine that has no network.
 carried: PACKAGES ?= pytorch-ignite

@@ -6,6 +6,7 @@ from pathlib import Path
 import ignite.engine
 import pytest
 
+from tests.benchmarks import tables
 from tests.test_api import public_objects
 
 ROOT = Path(__file__).parents[1]
@@ -40,3 +41,15 @@ def test_every_public_name_and_option_is_in_the_docs():
     for name, value in public_objects().items():
         options = inspect.signature(value).parameters if ".handlers." in name or name[-7:] == "Trainer" else ()
         assert {name.split(".")[-1], *options} <= words, name
+
+
+def test_each_benchmark_has_its_table_and_can_write_it():
+    names = [name for name in tables.MODULES if name not in tables.ON_REQUEST]
+    before = tables.PAGE.read_text()
+    assert sorted(re.findall(r"<!-- (?!end )(\w+) -->", before)) == sorted(names)
+    assert all(tables.HEADING in tables.place_of(name).search(before)[0] for name in names)
+    (page := Path("page.md")).write_text(before)
+    tables.write("crps_speed", [r"| \1 |"], page)
+    assert page.read_text() == before.replace(
+        tables.place_of("crps_speed").search(before)[0], f"\n{tables.HEADING}\n| \\1 |\n\n"
+    )

@@ -5,7 +5,6 @@ import io
 import os
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -20,9 +19,7 @@ SIZE, BATCH, LONGEST = 6400, 64, 1024
 
 
 def paragraphs():
-    """Those of the file that BENCH_TEXT names by its absolute path, or else of Python's reference manual."""
-    path = os.environ.get("BENCH_TEXT")
-    text = Path(path).read_text(encoding="utf-8") if path else "\n\n".join(topics.values())
+    text = Path(os.environ["BENCH_TEXT"]).read_text(encoding="utf-8")
     return [each.strip() for each in text.split("\n\n") if each.strip()]
 
 

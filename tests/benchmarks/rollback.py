@@ -59,8 +59,6 @@ def checkpoint_bytes(folder, device, *handlers):
 
 def rollback_heals(device, steps=2000):
     """The language example's recipe on the text in BENCH_TEXT, with its weights made 20 times as large at step 700."""
-    if "BENCH_TEXT" not in os.environ:
-        return
     torch.set_num_threads(1)
     text = Path(os.environ["BENCH_TEXT"]).read_text(encoding="utf-8")
     numbers = {character: number for number, character in enumerate(sorted(set(text)))}
