@@ -42,6 +42,6 @@ def place_of(name):
 
 def write(name, rows, page=PAGE):
     table = "\n".join(["", HEADING, *map(str, rows), "", ""])
-    text, places = place_of(name).subn(lambda match: table, page.read_text(encoding="utf-8"))
-    assert places == 1, f"{page} has no place for {name}"
+    text, places = place_of(name).subn(lambda match: table, page.read_text(encoding="utf-8"), count=1)
+    assert places, f"{page} has no place for {name}"
     page.write_text(text, encoding="utf-8")
