@@ -104,6 +104,6 @@ def _peek(data: Any, most: int | None) -> Any:
     if isinstance(data, Loader) and len(data.dataset):
         return Dealer(data).any_batch(most)
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset) and data.batch_size and len(data):
-        with randomness.preserved():
+        with randomness.preserved_randomness():
             return data.collate_fn([data.dataset[0]] * data.batch_size)
     return None

@@ -69,10 +69,12 @@ class Listeners:
     def add(self, event: Any, method: Callable[..., Any], phase: Phase, handler: Any = None) -> None:
         """With no `handler`, the listener is the run's own bookkeeping."""
         function: Any = functools.partial(method)
-        function.__qualname__ = method.__qualname__ if handler is None else f"{handler.name}.{method.__name__}"
+        # A listener's underscore only keeps it out of help(), so its label has none.
+        label = method.__qualname__ if handler is None else f"{handler.name}.{method.__name__.removeprefix('_')}"
+        function.__qualname__ = label
         alike = handler is None or getattr(method, "camshaft_same_on_all_ranks", False)
         order = (phase.position, _BOOKKEEPING, "") if handler is None else (phase.position, _HANDLER, handler.name)
-        function.camshaft_mark = _Mark(Listener(event, phase, function.__qualname__, handler, alike), order)
+        function.camshaft_mark = _Mark(Listener(event, phase, label, handler, alike), order)
         self._engine.add_event_handler(event, function)
 
     def remove(self, handler: Any) -> None:

@@ -28,7 +28,7 @@ def entering_again(controller: Controller) -> Iterator[None]:
     states = [copy.deepcopy(holder.state_dict()) for holder in holders]
     groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
     options = [copy.deepcopy({key: group[key] for key in group if key != "params"}) for group in groups]
-    with randomness.preserved(state.device):
+    with randomness.preserved_randomness(state.device):
         yield
     for holder, saved in zip(holders, states, strict=True):
         holder.load_state_dict(saved)

@@ -74,7 +74,7 @@ class Epochs:
     def pause(self, *, interrupted: bool) -> None:
         state, self._reading = self._state, False
         self.reentry.close()
-        self._known, self.random = (state.epoch, state.iteration), randomness.capture(state.device)
+        self._known, self.random = (state.epoch, state.iteration), randomness.random_state(state.device)
         self.position = None if self.earlier_feed is None else self.earlier_feed.pause(interrupted=interrupted)
 
     def _plan(self, engine: IgniteEngine) -> None:

@@ -71,14 +71,14 @@ class _Last:
     @classmethod
     def state_for(cls, memory: tuple[Any, ...]) -> randomness.RandomState:
         if cls.memory != memory:
-            cls.state, cls.memory = randomness.capture(), memory
+            cls.state, cls.memory = randomness.random_state(), memory
         return cls.state
 
 
 def capture(device: torch.device) -> randomness.RandomState:
-    """As `randomness.capture`, and several times as fast while `random` and numpy are not used."""
+    """As `randomness.random_state`, and several times as fast while `random` and numpy are not used."""
     if not can_be_noticed():
-        return randomness.capture(device)
+        return randomness.random_state(device)
     state = {**_Last.state_for(_others()), "torch": torch.default_generator.get_state()}
     if device.type not in ("cpu", "meta"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)

@@ -171,4 +171,4 @@ class Fetcher:
 
 
 def _own_generators() -> AbstractContextManager[None]:
-    return randomness.preserved() if get_worker_info() is None else nullcontext()
+    return randomness.preserved_randomness() if get_worker_info() is None else nullcontext()

@@ -12,7 +12,7 @@ import torch
 RandomState = dict[str, Any]
 
 
-def capture(device: torch.device | None = None) -> RandomState:
+def random_state(device: torch.device | None = None) -> RandomState:
     """The host's generators, and the device's if one is given."""
     state: RandomState = {
         "torch": torch.get_rng_state(),
@@ -33,9 +33,9 @@ def restore(state: RandomState, device: torch.device | None = None) -> None:
 
 
 @contextmanager
-def preserved(device: torch.device | None = None) -> Iterator[None]:
+def preserved_randomness(device: torch.device | None = None) -> Iterator[None]:
     """Put the generators back afterwards, so that the block's random draws change no later ones."""
-    state = capture(device)
+    state = random_state(device)
     try:
         yield
     finally:

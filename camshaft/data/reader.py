@@ -122,9 +122,9 @@ class BatchReader:
         self.is_open = True
         if self._isolated:
             seed = int(torch.randint(2**62, (), device="cpu"))
-            with randomness.preserved():
+            with randomness.preserved_randomness():
                 randomness.seed_host(seed)
-                self._own_random = randomness.capture()
+                self._own_random = randomness.random_state()
         self._note_start()
         self._start()
 
@@ -175,10 +175,10 @@ class BatchReader:
         if self._own_random is None:
             yield
             return
-        with randomness.preserved():
+        with randomness.preserved_randomness():
             randomness.restore(self._own_random)
             yield
-            self._own_random = randomness.capture()
+            self._own_random = randomness.random_state()
 
     def _iterate(self) -> Iterator[Any]:
         iterator: Iterator[Any] = iter(self.data)
@@ -192,7 +192,7 @@ class BatchReader:
         if self._spare is not END:
             return self._spare
         generators = inspection.generator_states(self.data)
-        with randomness.preserved():
+        with randomness.preserved_randomness():
             batch = next(iter(self.data), END)
         inspection.set_generator_states(self.data, generators)
         return batch
@@ -200,7 +200,7 @@ class BatchReader:
     def _start_record(self) -> dict[str, Any]:
         """The random state that a pass begins from."""
         return {
-            "random": self._own_random or randomness.capture(),
+            "random": self._own_random or randomness.random_state(),
             "isolated": self._isolated,
             "generators": inspection.generator_states(self.data),
         }
@@ -242,7 +242,7 @@ class BatchReader:
     def seek(self, position: dict[str, Any]) -> None:
         self.passes, self.taken, self.is_open = position["passes"], position["taken"], position["open"]
         inspection.set_epoch(self.data, self.passes)
-        with randomness.preserved():
+        with randomness.preserved_randomness():
             if self._understands(position):
                 self._seek(position)
                 return

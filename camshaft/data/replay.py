@@ -29,7 +29,7 @@ class ReplayReader(BatchReader):
         if not self.tracked:
             return super().next()
         # Kept so that a replay can read its last batch just as this run did, and compare.
-        random = None if self.ahead or isinstance(self.data, list | tuple) else randomness.capture()
+        random = None if self.ahead or isinstance(self.data, list | tuple) else randomness.random_state()
         batch = super().next()
         if batch is not END:
             on_host = [tensor for tensor in tensors_in(batch) if tensor.is_cpu]

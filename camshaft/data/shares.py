@@ -116,7 +116,7 @@ def _order_of(data: Any, most: int | None) -> list[Any] | None:
     shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(data.dataset)
     if shuffles and size and not data.drop_last and most is None:  # a part must stay a random one
         return [np.arange(first, min(first + size, len(sampler))) for first in range(0, len(sampler), size)]
-    with randomness.preserved():
+    with randomness.preserved_randomness():
         randomness.seed_host(0)
         order = [np.array(batch) for batch in itertools.islice(data.batch_sampler, most)]
     return order if all(batch.ndim == 1 and batch.dtype.kind in "iu" for batch in order) else None
@@ -148,7 +148,7 @@ def _probe(loader: DataLoader[Any], order: list[Any]) -> Any:
     if not order:
         return _NO_BATCH
     probes = [order[place].tolist() for place in sorted({0, len(order) // 2, len(order) - 1})]
-    with randomness.preserved():
+    with randomness.preserved_randomness():
         randomness.seed_host(0)
         return _checksum(list(_afresh(loader, batch_sampler=probes)))
 
@@ -204,11 +204,11 @@ class _Stream:
     """Is read from one seed on all ranks, so that a shuffle buffer does not make the same stream look different."""
 
     def __init__(self, data: Any, layout: Layout) -> None:
-        with randomness.preserved():
+        with randomness.preserved_randomness():
             randomness.seed_host(0)
             self._rest = iter(data)
             self.first = list(itertools.islice(self._rest, 1))
-            self._random = randomness.capture()
+            self._random = randomness.random_state()
         self.is_same = _are_the_same(_of_data_ranks(_checksum(self.first) if self.first else _NO_BATCH, layout))
         self._layout, self._checksum = layout, 0
 

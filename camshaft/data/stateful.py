@@ -191,11 +191,11 @@ class StatefulReader(BatchReader):
         self._begin_again(position["start"], load=load)
         try:
             self._discard(min(1, position["taken"]))
-            before = host_checksum(randomness.capture())
+            before = host_checksum(randomness.random_state())
             self._discard(position["taken"])
         except EndedEarlyError:
             return False
-        self._drew_in_replay = before != host_checksum(randomness.capture())
+        self._drew_in_replay = before != host_checksum(randomness.random_state())
         if self._isolated and position["upcoming"] is not None:
             return not self._finds_another_batch(position)
         return host_checksum(self.position()["state"]) == host_checksum(position["state"])

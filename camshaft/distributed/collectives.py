@@ -117,7 +117,7 @@ def copy_from_first_rank(layout: Layout, tensors: Iterable[Tensor]) -> None:
     _in_buckets(tensors, broadcast)
 
 
-def average(tensors: Iterable[Tensor], group: dist.ProcessGroup | None = None) -> None:
+def average_over_ranks(tensors: Iterable[Tensor], group: dist.ProcessGroup | None = None) -> None:
     """Replace each tensor by its mean over the ranks of a group, by default all, in a few large collectives."""
 
     def reduce(flat: Tensor) -> None:

@@ -18,7 +18,7 @@ def _by_kind(gradients: Iterable[Tensor]) -> dict[tuple[torch.device, torch.dtyp
     for gradient in gradients:
         parts = 1
         if type(gradient) is not Tensor:
-            gradient, parts = shards.local(gradient), shards.parts(gradient)
+            gradient, parts = shards.local_part(gradient), shards.parts(gradient)
         if gradient.is_sparse:
             gradient = gradient.copy_(gradient.coalesce())._values()
         kinds[gradient.device, gradient.dtype, parts].append(gradient)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 Box = list[tuple[int, int]]
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_part(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory."""
     if not isinstance(tensor, DTensor):
         return tensor
@@ -45,7 +45,7 @@ def local_box(tensor: DTensor) -> Box:
         chunk = math.ceil((stop - start) / tensor.device_mesh.size(axis))
         first = start + chunk * tensor.device_mesh.get_local_rank(axis)
         box[place.dim] = min(first, stop), min(first + chunk, stop)
-    if math.prod(stop - start for start, stop in box) != local(tensor).numel():
+    if math.prod(stop - start for start, stop in box) != local_part(tensor).numel():
         raise NotImplementedError(f"The placements {tensor.placements} are not supported in checkpoints.")
     return box
 
@@ -62,7 +62,7 @@ def is_first_copy(tensor: DTensor, rank: int) -> bool:
 def like(part: Tensor, template: DTensor) -> DTensor:
     """Wrap this rank's part in the template's placements."""
     whole = DTensor.from_local(
-        part.reshape(local(template).shape).to(template.device_mesh.device_type),
+        part.reshape(local_part(template).shape).to(template.device_mesh.device_type),
         template.device_mesh,
         template.placements,
         shape=template.shape,

@@ -34,7 +34,7 @@ class Compile(Handler):
         return {"backend": "inductor", **self.options}
 
     @on(Events.STARTED, phase=Phase.COMPILE)
-    def compile(self, engine: Engine) -> None:
+    def _compile(self, engine: Engine) -> None:
         model = run_of(engine).state.model
         if self._compiled is not model:
             self._compiled = model

@@ -15,5 +15,5 @@ class DetectAnomaly(Handler):
     reported_metrics = ()
 
     @on(Events.STARTED, phase=Phase.PLAN)
-    def enable(self, engine: Engine) -> None:
+    def _enable(self, engine: Engine) -> None:
         run_of(engine).state.run_contexts.enter_context(torch.autograd.set_detect_anomaly(True))

@@ -44,13 +44,13 @@ class EarlyStopping(Handler):
         self._score = Score(metric, mode)
 
     @on(Events.STARTED, phase=Phase.PLAN)
-    def check(self, engine: Engine) -> None:
+    def _check(self, engine: Engine) -> None:
         self._score.check(run_of(engine), self.name)
         if not run_of(engine).state.resumed:
             self.best, self._misses, self._rule_said_stop = None, 0, False
 
     @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.DECIDE)
-    def decide(self, engine: Engine) -> None:
+    def _decide(self, engine: Engine) -> None:
         run = run_of(engine)
         if (score := self._score.read(run, self.name)) is None:
             return

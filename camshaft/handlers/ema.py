@@ -74,7 +74,7 @@ class EMA(Handler):
         return self.averaged_weights()
 
     @on(Events.STARTED, phase=Phase.SEED)
-    def allocate(self, engine: Engine) -> None:
+    def _allocate(self, engine: Engine) -> None:
         run, self._versions_at_end = run_of(engine), []
         named = named_parameters(run.state.model)
         for turn in self._names_of:
@@ -89,14 +89,14 @@ class EMA(Handler):
 
     @on(Events.STARTED, phase=Phase.PLAN)
     @on(Events.STARTED, phase=Phase.SCALE)  # again, since a plain listener may have loaded weights
-    def begin(self, engine: Engine) -> None:
+    def _begin(self, engine: Engine) -> None:
         if not run_of(engine).state.resumed or not self.updates:
             self.updates, self._updates_of = 0, {}
             for parameter, average in self._pairs():
                 average.copy_(parameter)
 
     @on(Events.OPTIMIZER_STEPPED)
-    def update(self, engine: Engine) -> None:
+    def _update(self, engine: Engine) -> None:
         turn = run_of(engine).state.window.turn
         if turn not in self._names_of:
             return
@@ -108,11 +108,11 @@ class EMA(Handler):
         torch._foreach_lerp_([average for _, average in pairs], [p.to(a.dtype) for p, a in pairs], 1 - decay)
 
     @on(Events.RUN_ENDING)
-    def note_versions(self, engine: Engine) -> None:
+    def _note_versions(self, engine: Engine) -> None:
         self._versions_at_end = self._versions()
 
     @on(Events.VALIDATION_STARTED, phase=Phase.PLACE)
-    def swap_in(self, engine: Engine) -> None:
+    def _swap_in(self, engine: Engine) -> None:
         has_ended = self._versions_at_end or not run_of(engine).is_active
         if self._averages and has_ended and self._versions() != self._versions_at_end:
             notify("The weights have been replaced since the run, so they are validated and not its average.")

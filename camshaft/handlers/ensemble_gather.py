@@ -57,29 +57,29 @@ class EnsembleGather(Handler):
         attachment.need_layout(ensemble_size=self.ranks or "all")
 
     @on(Events.STEP_STARTED, phase=Phase.SEED)
-    def begin_window(self, engine: Engine) -> None:
+    def _begin_window(self, engine: Engine) -> None:
         self._window_keys = {}
 
     @on(Events.GRADIENTS_READY, phase=Phase.PLACE)
     @same_on_all_ranks
-    def end_window(self, engine: Engine) -> None:
+    def _end_window(self, engine: Engine) -> None:
         """A further pass repeats the window, and counts its draws from the start. An adopted step's may be new."""
         if run_of(engine).step is not None:
             self._window_keys = {}
 
     @on(Events.VALIDATION_STARTED, phase=Phase.SEED)
-    def begin_validation(self, engine: Engine) -> None:
+    def _begin_validation(self, engine: Engine) -> None:
         """A forecast may have more members than the last validation had."""
         self._sizes.pop(False, None)
         self._first_members[False], self._validation_keys = {}, None
 
     @on(Events.VALIDATION_BATCH_READ, phase=Phase.SEED)
-    def begin_validation_batch(self, engine: Engine) -> None:
+    def _begin_validation_batch(self, engine: Engine) -> None:
         number = 0 if self._validation_keys is None else self._validation_keys.place[1] + 1
         self._validation_keys = self._keys(run_of(engine), number, training=False)
 
     @on(Events.FORWARD_STARTED | Events.VALIDATION_FORWARD_STARTED, phase=Phase.FINISH)
-    def repeat_batch(self, engine: Engine) -> None:
+    def _repeat_batch(self, engine: Engine) -> None:
         run = run_of(engine)
         run.state.batch = self._repeated(run.state.batch)
         keys = self._training_keys(run) if engine.last_event_name == Events.FORWARD_STARTED else self._validation_keys
@@ -87,7 +87,7 @@ class EnsembleGather(Handler):
             run.state.forward_contexts.enter_context(keyed_by(keys))
 
     @on(Events.FORWARD_COMPLETED | Events.VALIDATION_FORWARD_COMPLETED, phase=Phase.SYNC)
-    def gather(self, engine: Engine) -> None:
+    def _gather(self, engine: Engine) -> None:
         state = run_of(engine).state
         if self.repeat is not None:
             rows = self._samples * self.repeat
@@ -96,7 +96,7 @@ class EnsembleGather(Handler):
         state.prediction = self._gathered(state, state.prediction, state.target, training)
 
     @on(Events.ITERATION_STARTED, phase=Phase.SYNC)
-    def hook_adopted_model(self, engine: Engine) -> None:
+    def _hook_adopted_model(self, engine: Engine) -> None:
         """Only for this batch, so that nobody copies the model with hooks on it."""
         state = run_of(engine).state
         if run_of(engine).step is not None:

@@ -64,14 +64,14 @@ class GradientStats(Handler):
         self._before: dict[Tensor, Tensor] = {}
 
     @on(Events.STARTED, phase=Phase.PLAN)
-    def start(self, engine: Engine) -> None:
+    def _start(self, engine: Engine) -> None:
         state = run_of(engine).state
         self._waiting = self._waiting if state.resumed else set()
-        state.run_contexts.callback(self.forget, engine)
+        state.run_contexts.callback(self._forget, engine)
 
     @on(Events.GRADIENTS_READY, phase=Phase.GUARD)
     @same_on_all_ranks
-    def measure_gradients(self, engine: Engine) -> None:
+    def _measure_gradients(self, engine: Engine) -> None:
         run = run_of(engine)
         window = run.state.window
         if self.when.due_after_update(run.state):
@@ -84,7 +84,7 @@ class GradientStats(Handler):
 
     @on(Events.GRADIENTS_READY, phase=Phase.FINISH)
     @same_on_all_ranks
-    def copy_weights(self, engine: Engine) -> None:
+    def _copy_weights(self, engine: Engine) -> None:
         run = run_of(engine)
         if self._norms and not run.state.window.skipped:
             parts = {
@@ -95,7 +95,7 @@ class GradientStats(Handler):
 
     # First, before a listener changes the weights again.
     @on(Events.OPTIMIZER_STEPPED, phase=Phase.PLACE)
-    def report(self, engine: Engine) -> None:
+    def _report(self, engine: Engine) -> None:
         run = run_of(engine)
         if self._before:
             self._waiting.discard(run.state.window.turn)
@@ -106,10 +106,10 @@ class GradientStats(Handler):
                 if weight:  # weights that start as zeros have no ratio yet
                     values[f"update_ratio/{layer}"] = update / weight
             run.publish("gradient_stats", values)
-        self.forget(engine)
+        self._forget(engine)
 
     @on(Events.STEP_SKIPPED, phase=Phase.PLACE)
-    def forget(self, engine: Engine) -> None:
+    def _forget(self, engine: Engine) -> None:
         self._norms, self._before = {}, {}
 
     def _sums_of_squares(self, run: Run) -> tuple[list[str], Tensor]:

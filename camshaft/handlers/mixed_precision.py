@@ -84,7 +84,7 @@ class MixedPrecision(Handler):
         return _DTYPES.get(self.precision)
 
     @on(Events.STARTED, phase=Phase.COMPILE)
-    def choose(self, engine: Engine) -> None:
+    def _choose(self, engine: Engine) -> None:
         state = run_of(engine).state
         self._dtype = self.offered_dtype(state.device)
         if self._dtype is None and state.layout.rank == 0:
@@ -98,21 +98,21 @@ class MixedPrecision(Handler):
             )
 
     @on(Events.FORWARD_STARTED | Events.VALIDATION_FORWARD_STARTED, phase=Phase.PLAN)
-    def autocast(self, engine: Engine) -> None:
+    def _autocast(self, engine: Engine) -> None:
         if self._dtype is not None:
             # The cache would hand casts made under no_grad to a later pass, which then gets no gradients.
             state = run_of(engine).state
             state.forward_contexts.enter_context(torch.autocast(state.device.type, self._dtype, cache_enabled=False))
 
     @on(Events.STEP_STARTED, phase=Phase.UNSCALE)
-    def remember_statistics(self, engine: Engine) -> None:
+    def _remember_statistics(self, engine: Engine) -> None:
         if self._dtype == torch.float16:
             modules = run_of(engine).state.model.modules()
             norms = (m for m in modules if m.training and getattr(m, "track_running_stats", False))
             self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers(recurse=False)]
 
     @on(Events.BACKWARD_STARTED, phase=Phase.SCALE)
-    def scale_objective(self, engine: Engine) -> None:
+    def _scale_objective(self, engine: Engine) -> None:
         state = run_of(engine).state
         if self._dtype == torch.float16 and (objective := state.objective) is not None:
             scale = self._scale_of(state.window.turn).scale
@@ -120,7 +120,7 @@ class MixedPrecision(Handler):
 
     @on(Events.GRADIENTS_READY, phase=Phase.UNSCALE)
     @same_on_all_ranks
-    def unscale(self, engine: Engine) -> None:
+    def _unscale(self, engine: Engine) -> None:
         state = run_of(engine).state
         window = state.window
         if self._dtype != torch.float16 or window.skipped:
@@ -142,7 +142,7 @@ class MixedPrecision(Handler):
 
     # Here and not in `unscale`, which runs twice for a step that repeats its window.
     @on(Events.OPTIMIZER_STEPPED, phase=Phase.UNSCALE)
-    def grow(self, engine: Engine) -> None:
+    def _grow(self, engine: Engine) -> None:
         if self._dtype == torch.float16:
             own = self._scale_of(run_of(engine).state.window.turn)
             own.clean_steps += 1

@@ -40,14 +40,14 @@ class Profile(Handler):
         self._part = ExitStack()
 
     @on(Events.STARTED, phase=Phase.REPORT)
-    def prepare(self, engine: Engine) -> None:
+    def _prepare(self, engine: Engine) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)
         self._windows = 0
         run_of(engine).state.run_contexts.callback(self._recording.close)
         self._start_if_due(engine)
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.FINISH)
-    def count(self, engine: Engine) -> None:
+    def _count(self, engine: Engine) -> None:
         if not run_of(engine).state.window.is_open:
             self._windows += 1
             self._start_if_due(engine)
@@ -55,21 +55,21 @@ class Profile(Handler):
                 self._recording.close()
 
     @on(Events.COMPLETED, phase=Phase.REPORT)
-    def complain_if_short(self, engine: Engine) -> None:
+    def _complain_if_short(self, engine: Engine) -> None:
         if 0 < self._windows <= self.skip:
             warn(f"The run made {self._windows} steps, and Profile skips {self.skip}, so nothing was recorded.")
 
     @on(Events.GET_BATCH_STARTED | Events.FORWARD_STARTED | Events.BACKWARD_STARTED, phase=Phase.FINISH)
     @on(Events.GRADIENTS_READY, phase=Phase.FINISH)
     @same_on_all_ranks
-    def open_part(self, engine: Engine) -> None:
+    def _open_part(self, engine: Engine) -> None:
         if self.skip <= self._windows < self.skip + self.record:
             self._part.enter_context(record_function(_PARTS[getattr(engine.last_event_name, "name", "")]))
 
     @on(Events.GET_BATCH_COMPLETED | Events.FORWARD_COMPLETED | Events.BACKWARD_COMPLETED, phase=Phase.PLACE)
     @on(Events.OPTIMIZER_STEPPED | Events.STEP_SKIPPED, phase=Phase.PLACE)
     @same_on_all_ranks
-    def close_part(self, engine: Engine) -> None:
+    def _close_part(self, engine: Engine) -> None:
         self._part.close()
 
     def _start_if_due(self, engine: Engine) -> None:

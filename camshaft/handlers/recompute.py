@@ -66,7 +66,7 @@ class Recompute(Handler):
                 raise ValueError(f"A {type(matches[0]).__name__} is never called. Name the layers inside it.")
 
     @on(Events.STARTED, phase=Phase.DISTRIBUTE)
-    def wrap(self, engine: Engine) -> None:
+    def _wrap(self, engine: Engine) -> None:
         model = run_of(engine).state.model
         self._modules = list(dict.fromkeys(self._outermost(model)))
         configs = (vars(module).get("config") for module in model.modules())
@@ -85,7 +85,7 @@ class Recompute(Handler):
             yield from (found for child in module.children() for found in self._outermost(child))
 
     @on(Events.ITERATION_STARTED, phase=Phase.FINISH)
-    def turn_caches_off(self, engine: Engine) -> None:
+    def _turn_caches_off(self, engine: Engine) -> None:
         """A Hugging Face model would add each layer's keys and values to its cache twice."""
         for config in self._configs:
             if config.use_cache:
@@ -93,24 +93,24 @@ class Recompute(Handler):
                 config.use_cache = False
 
     @on(Events.ITERATION_COMPLETED | Events.RUN_ENDING | Events.EXCEPTION_RAISED, phase=Phase.PLACE)
-    def turn_caches_on(self, engine: Engine, error: BaseException | None = None) -> None:
+    def _turn_caches_on(self, engine: Engine, error: BaseException | None = None) -> None:
         self._caches_off.close()
 
     @on(Events.BACKWARD_STARTED, phase=Phase.FINISH)
-    def remember_buffers(self, engine: Engine) -> None:
+    def _remember_buffers(self, engine: Engine) -> None:
         """A compiled layer's second pass is out of our hands, and may move its running statistics again."""
         if any(module._compiled_call_impl is not None for module in _called(run_of(engine).state.model)):
             self._buffers = [(each, each.clone()) for layer in self._modules for each in _saved_buffers(layer)]
 
     @on(Events.BACKWARD_COMPLETED, phase=Phase.PLACE)
     @same_on_all_ranks
-    def put_buffers_back(self, engine: Engine) -> None:
+    def _put_buffers_back(self, engine: Engine) -> None:
         while self._buffers:
             buffer, before = self._buffers.pop()
             buffer.data.copy_(before)
 
     @on(Events.EXCEPTION_RAISED)
-    def explain(self, engine: Engine, error: BaseException) -> None:
+    def _explain(self, engine: Engine, error: BaseException) -> None:
         if "modified by an inplace operation" in str(error):
             error.add_note(
                 "Recompute keeps a layer's inputs for its second pass, so nothing may change them in place. "

@@ -24,6 +24,6 @@ class Seed(Handler):
         return int(self.n)
 
     @on(Events.STARTED, phase=Phase.SEED)
-    def seed(self, engine: Engine) -> None:
+    def _seed(self, engine: Engine) -> None:
         replica = run_of(engine).state.layout.replica
         seed_all(derive_seed(self.n, replica) if replica else int(self.n))

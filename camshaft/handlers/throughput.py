@@ -35,7 +35,7 @@ class Throughput(Handler):
         attachment.need_data(samples=True)
 
     @on(Events.STARTED, phase=Phase.PLAN)
-    def start(self, engine: Engine) -> None:
+    def _start(self, engine: Engine) -> None:
         if not run_of(engine).state.resumed:
             self._totals = _zeros()
         self._recent.clear()
@@ -43,16 +43,16 @@ class Throughput(Handler):
         self._data = self._compute = 0.0
 
     @on(Events.GET_BATCH_STARTED, phase=Phase.FINISH)
-    def ask(self, engine: Engine) -> None:
+    def _ask(self, engine: Engine) -> None:
         self._asked = time.perf_counter()
 
     @on(Events.GET_BATCH_COMPLETED, phase=Phase.PLACE)
-    def receive(self, engine: Engine) -> None:
+    def _receive(self, engine: Engine) -> None:
         now = time.perf_counter()
         self._data, self._asked = self._data + now - self._asked, now
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.PLAN)
-    def measure(self, engine: Engine) -> None:
+    def _measure(self, engine: Engine) -> None:
         state, totals, now = run_of(engine).state, self._totals, time.perf_counter()
         self._compute, self._asked = self._compute + now - self._asked, now
         if state.window.is_open:

@@ -61,7 +61,7 @@ class WarmupCosine(Handler):
         attachment.claim(*rate_claims(map(attachment.run.state.optimizers.index, self._totals)))
 
     @on(Events.STARTED, phase=Phase.PLAN)
-    def plan(self, engine: Engine) -> None:
+    def _plan(self, engine: Engine) -> None:
         run = run_of(engine)
         state = run.state
         if self.step is None:  # `adopt` may have been called again
@@ -85,7 +85,7 @@ class WarmupCosine(Handler):
         self._totals = {each: self.total_steps or run.total_updates(each) or 0 for each in self._totals}
 
     @on(Events.STEP_STARTED, phase=Phase.PLAN)
-    def set_rates(self, engine: Engine) -> None:
+    def _set_rates(self, engine: Engine) -> None:
         run = run_of(engine)
         for optimizer, total in self._totals.items():
             update = run.updates(optimizer) + 1
@@ -93,13 +93,13 @@ class WarmupCosine(Handler):
                 set_rate(group, self._rate(update, total, float(group.setdefault("initial_lr", group["lr"]))))
 
     @on(Events.COMPLETED | Events.EXCEPTION_RAISED, phase=Phase.PLAN)
-    def note_rates(self, engine: Engine, error: BaseException | None = None) -> None:
+    def _note_rates(self, engine: Engine, error: BaseException | None = None) -> None:
         for optimizer in self._totals:
             _last_rates[optimizer] = [float(group["lr"]) for group in optimizer.param_groups]
 
     @on(Events.GRADIENTS_READY, phase=Phase.PLAN)
     @same_on_all_ranks
-    def check_length(self, engine: Engine) -> None:
+    def _check_length(self, engine: Engine) -> None:
         window = run_of(engine).state.window
         if window.batches > window.size and self.total_steps is None:
             warn(
@@ -108,7 +108,7 @@ class WarmupCosine(Handler):
             )
 
     @on(Events.ITERATION_STARTED | Events.COMPLETED, phase=Phase.PLAN)
-    def check_plan(self, engine: Engine) -> None:
+    def _check_plan(self, engine: Engine) -> None:
         total = run_of(engine).state.total_steps
         if self.total_steps is None and total not in (None, self._planned):
             warn(

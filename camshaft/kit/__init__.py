@@ -16,15 +16,11 @@ from camshaft.compat.listeners import Listener
 from camshaft.core.needs import Claim
 from camshaft.core.passes import Passes, Scored
 from camshaft.data.batches import batch_size, fingerprint, map_leaves, map_tensors, move, tensors_in
-from camshaft.data.randomness import capture as random_state
-from camshaft.data.randomness import derive_seed, seed_all
-from camshaft.data.randomness import preserved as preserved_randomness
-from camshaft.distributed.collectives import average as average_over_ranks
-from camshaft.distributed.collectives import copy_from_first_rank, gather_json
+from camshaft.data.randomness import derive_seed, preserved_randomness, random_state, seed_all
+from camshaft.distributed.collectives import average_over_ranks, copy_from_first_rank, gather_json
 from camshaft.distributed.devices import has_bf16, resolve_device
 from camshaft.distributed.launch import launch
-from camshaft.distributed.shards import local as local_part
-from camshaft.distributed.shards import shard_like
+from camshaft.distributed.shards import local_part, shard_like
 from camshaft.kit.attachment import Attachment, rate_claims
 from camshaft.kit.evaluation import check_validation_data, scored_batches, validating
 from camshaft.kit.every import check_when

@@ -164,7 +164,7 @@ def _leaving_no_trace(run: Run) -> Iterator[None]:
     state = run.state
     values = {name: getattr(state, name) for name in ("batch", "filler", "prediction", "target", "loss")}
     try:
-        with modes_kept(run.modules), randomness.preserved(state.device):
+        with modes_kept(run.modules), randomness.preserved_randomness(state.device):
             yield
     finally:
         for name, value in values.items():

@@ -173,7 +173,7 @@ class Replay:
         )
         parts = [part for module in run.modules for part in module.modules()]
         with ExitStack() as undo:
-            undo.enter_context(randomness.preserved(state.device))
+            undo.enter_context(randomness.preserved_randomness(state.device))
             for generator in self._find_generators():
                 undo.callback(randomness.set_state, generator, randomness.state_of(generator))
             undo.enter_context(states_kept(holders))

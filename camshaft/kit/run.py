@@ -212,7 +212,7 @@ class Run:
         if "position" not in self._controller.needs.data:
             raise RuntimeError("The place in the data is not kept. Call need_data(position=True) in on_attach.")
         epochs = self._controller.epochs
-        random = randomness.capture(self.state.device) if self.is_active else epochs.random
+        random = randomness.random_state(self.state.device) if self.is_active else epochs.random
         return Progress(epochs.counters(), epochs.feed.position(), random)
 
     def resume(self, progress: Progress, run_id: str, rewound_from: str | None = None) -> None:

@@ -132,7 +132,7 @@ class Stored:
         part = self.read(shards.local_box(tensor) if isinstance(tensor, DTensor) else None, copy=False)
         if isinstance(tensor, nn.Parameter) and part.itemsize == 1 < tensor.itemsize:
             raise CheckpointError(f"{self._name} is quantized to {part.dtype}. Load the model's unquantized weights.")
-        own = shards.local(tensor)
+        own = shards.local_part(tensor)
         own.copy_(part.reshape(own.shape))
 
 

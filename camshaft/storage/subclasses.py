@@ -38,7 +38,7 @@ def _flatten(tensor: Any, path: str = "A tensor") -> tuple[dict[str, Any], Any]:
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
     """The ordinary tensors that hold this rank's values."""
-    own = shards.local(tensor)
+    own = shards.local_part(tensor)
     if not is_wrapper(own):
         return [own]
     return [part for inner in _flatten(own)[0].values() if isinstance(inner, Tensor) for part in plain_parts(inner)]
@@ -46,7 +46,7 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
 
 def as_parts(tensor: Tensor, path: str, is_saveable: Callable[[Any], bool]) -> dict[str, Any] | None:
     """What to save in the tensor's place, or None if its values can be saved as they are."""
-    own = shards.local(tensor)
+    own = shards.local_part(tensor)
     if not is_wrapper(own):
         return None
     inner, context = _flatten(own, path)

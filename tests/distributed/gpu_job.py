@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from camshaft import Events, Loader
 from camshaft.distributed import shards
-from camshaft.distributed.collectives import average, gather_json
+from camshaft.distributed.collectives import average_over_ranks, gather_json
 from camshaft.distributed.devices import resolve_device
 from camshaft.distributed.launch import join, launch
 from camshaft.distributed.layout import current_layout
@@ -48,7 +48,7 @@ def own_parts(model, like):
     for (name, weight), other in zip(model.named_parameters(), like.parameters(), strict=True):
         if isinstance(other, DTensor) and not isinstance(weight, DTensor):
             weight = weight[tuple(slice(*span) for span in shards.local_box(other))]
-        parts[name] = shards.local(weight).detach().cpu()
+        parts[name] = shards.local_part(weight).detach().cpu()
     return parts
 
 
@@ -89,7 +89,7 @@ def check_resume_in_bf16(name, device):
 def check_backend(device, backend):
     place = launch()
     ranks = torch.tensor([float(place.rank)], device=device)
-    average([ranks], None)
+    average_over_ranks([ranks], None)
     assert backend in dist.get_backend() and abs(ranks.item() - (place.world_size - 1) / 2) < 1e-5
 
 

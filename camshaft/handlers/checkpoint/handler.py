@@ -144,7 +144,7 @@ class Checkpoint(Handler):
             yield
 
     @on(Events.STARTED, phase=Phase.RESTORE)
-    def restore(self, engine: Engine) -> None:
+    def _restore(self, engine: Engine) -> None:
         run, state = self._run, self._run.state
         run.resumed_from, self._idle = None, checking.is_rate_search(run)
         if self._idle:
@@ -175,7 +175,7 @@ class Checkpoint(Handler):
             telling.tell_of_resume(state, self.directory, choice.reader.folder)
 
     @on(Events.STARTED, phase=Phase.PLAN)
-    def know_the_frozen_weights(self, engine: Engine) -> None:
+    def _know_the_frozen_weights(self, engine: Engine) -> None:
         if not self._idle:
             self._contents.frozen.settle(self._contents.averages())
 
@@ -183,7 +183,7 @@ class Checkpoint(Handler):
         return None if self.score is None else [self.score, self.mode]
 
     @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.MEASURE)
-    def note_scores(self, engine: Engine) -> None:
+    def _note_scores(self, engine: Engine) -> None:
         run, state = self._run, self._run.state
         if not state.validation or not run.new_scores:
             return
@@ -198,7 +198,7 @@ class Checkpoint(Handler):
         self._saved = None
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.SAVE)
-    def save_after_window(self, engine: Engine) -> None:
+    def _save_after_window(self, engine: Engine) -> None:
         state = self._run.state
         self._collect(wait=False)
         if state.window.is_open:
@@ -210,7 +210,7 @@ class Checkpoint(Handler):
             self._save_if_due(engine)
 
     @on(Events.EPOCH_COMPLETED | Events.TERMINATE_SINGLE_EPOCH, phase=Phase.SAVE)
-    def save_after_epoch(self, engine: Engine, iter_counter: int = 0) -> None:
+    def _save_after_epoch(self, engine: Engine, iter_counter: int = 0) -> None:
         if not self._run.state.in_epoch:
             self._save_if_due(engine)
 
@@ -221,23 +221,23 @@ class Checkpoint(Handler):
 
     # After the report, or a kill could leave a checkpoint whose step was never reported.
     @on(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.EPOCH_STARTED, phase=Phase.FINISH)
-    def start_writing(self, engine: Engine) -> None:
+    def _start_writing(self, engine: Engine) -> None:
         if not self._idle:
             self._writer.start()
 
     @on(Events.EPOCH_STARTED, phase=Phase.SAVE)
-    def save_the_baseline(self, engine: Engine) -> None:
+    def _save_the_baseline(self, engine: Engine) -> None:
         if not self._run.state.iteration:
             self._save_if_due(engine)
 
     @on(Events.RUN_ENDING, phase=Phase.SAVE)
-    def save_at_the_end(self, engine: Engine) -> None:
+    def _save_at_the_end(self, engine: Engine) -> None:
         self._due |= self._run.state.iteration > 0
         self._save_if_due(engine)
         self._collect(wait=True)
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.SAVE)
-    def finish_the_write_under_way(self, engine: Engine, error: BaseException) -> None:
+    def _finish_the_write_under_way(self, engine: Engine, error: BaseException) -> None:
         if not self._has_run or self._idle:
             return
         try:

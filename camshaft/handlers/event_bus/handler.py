@@ -137,17 +137,17 @@ class EventBus(Handler):
             self._queue.append(Message(topic, step, shown))
 
     @on(Events.STARTED, phase=Phase.SEED)
-    def find_evaluators(self, engine: Engine) -> None:
+    def _find_evaluators(self, engine: Engine) -> None:
         self._evaluators.start(run_of(engine))
 
     # Before VALIDATE, whose collectives a rank that evaluates alone would miss.
     @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.AGREE)
-    def take_scores(self, engine: Engine) -> None:
+    def _take_scores(self, engine: Engine) -> None:
         if self._evaluators.wanted:
             self._evaluators.settle()
 
     @on(Events.STARTED, phase=Phase.SYNC)
-    def open(self, engine: Engine) -> None:
+    def _open(self, engine: Engine) -> None:
         run = run_of(engine)
         if not run.state.resumed:
             self._losses, self._steps, self._smoothed, self._options = Means(), 0, [0.0, 0.0], {}
@@ -168,7 +168,7 @@ class EventBus(Handler):
             self._dispatcher.send(restart)
 
     @on(Events.STEP_SKIPPED, phase=Phase.REPORT)
-    def tell_of_skip(self, engine: Engine) -> None:
+    def _tell_of_skip(self, engine: Engine) -> None:
         if skip := self._incidents.skip(run_of(engine).state):
             self._dispatcher.send(skip)
 
@@ -195,20 +195,20 @@ class EventBus(Handler):
         )
 
     def _end(self, run: Run, values: dict[str, Any]) -> None:
-        self.report(run.engine)
+        self._report(run.engine)
         self._last_ending = values
         self._dispatcher.close(Message("run_ended", run.state.step, values))
 
     @on(Events.GRADIENTS_READY, phase=Phase.AGREE)
     @same_on_all_ranks
-    def measure_gradients(self, engine: Engine) -> None:
+    def _measure_gradients(self, engine: Engine) -> None:
         state = run_of(engine).state
         name = state.window.prefix + "grad_norm"
         if name not in state.metrics and not state.window.skipped and self.when.due_after_update(state):
             state.metrics[name] = state.window.gradient_norm()
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.MEASURE)
-    def collect(self, engine: Engine) -> None:
+    def _collect(self, engine: Engine) -> None:
         run = run_of(engine)
         if run.state.window.applied:
             self._losses.merge(run.state.window.means, run.state.window.prefix.removeprefix("train/"))
@@ -219,27 +219,27 @@ class EventBus(Handler):
         self._summarize(run)
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.FINISH)
-    def begin_step(self, engine: Engine) -> None:
+    def _begin_step(self, engine: Engine) -> None:
         self._unreported.begin_step()
 
     # As a listener of this event, the bus has its state put back if a resumed run fires the event again.
     @on(Events.EPOCH_STARTED, phase=Phase.PLACE)
-    def begin_epoch(self, engine: Engine) -> None:
+    def _begin_epoch(self, engine: Engine) -> None:
         self._queue += self._unreported.take_final()
         self._unreported.begin_epoch()
 
     @on(Events.EPOCH_COMPLETED | Events.TERMINATE | Events.RUN_ENDING, phase=Phase.PLACE)
-    def begin_ending(self, engine: Engine) -> None:
+    def _begin_ending(self, engine: Engine) -> None:
         self._unreported.begin_ending()
 
     # Where ignite reads a stream, only these events tell that its last batch has been.
     @on(Events.EPOCH_COMPLETED | Events.RUN_ENDING, phase=Phase.MEASURE)
-    def catch_up(self, engine: Engine) -> None:
+    def _catch_up(self, engine: Engine) -> None:
         self._summarize(run_of(engine))
         self._queue += self._unreported.take_final()
 
     @on(Events.RUN_ENDING, phase=Phase.SAVE)
-    def check_weights(self, engine: Engine) -> None:
+    def _check_weights(self, engine: Engine) -> None:
         self._divergence.check(run_of(engine))
         self._evaluators.finish()
 
@@ -261,7 +261,7 @@ class EventBus(Handler):
 
     @on(Events.STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, phase=Phase.REPORT)
     @on(Events.RUN_ENDING, phase=Phase.REPORT)
-    def report(self, engine: IgniteEngine) -> None:
+    def _report(self, engine: IgniteEngine) -> None:
         if self._evaluators.watchers:
             self._queue += self._evaluators.take_messages()
         while self._queue:

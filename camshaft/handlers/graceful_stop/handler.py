@@ -45,12 +45,12 @@ class GracefulStop(Handler):
         return {option: value for option, value in super().settings().items() if option != "signals"}
 
     @on(Events.STARTED, phase=Phase.PLACE)
-    def listen(self, engine: Engine) -> None:
+    def _listen(self, engine: Engine) -> None:
         if run_of(engine).is_active:
             run_of(engine).state.run_contexts.enter_context(self._listening(engine))
 
     @on(Events.RUN_ENDING, phase=Phase.AGREE)
-    def share(self, engine: Engine) -> None:
+    def _share(self, engine: Engine) -> None:
         shared = max(gather_json(run_of(engine).state.layout, self._received))
         self._received = self._received or shared
 

@@ -82,29 +82,29 @@ class GuardNonFinite(Handler):
         self._run = attachment.run
 
     @on(Events.STARTED, phase=Phase.PLACE)
-    def start(self, engine: Engine) -> None:
+    def _start(self, engine: Engine) -> None:
         self._replay, self._overflow = Replay(self._run, most_bytes=self.replay_mb * 2**20), None
         self._run.state.run_contexts.callback(self._replay.release)
 
     @on(Events.STEP_STARTED, phase=Phase.FINISH)
-    def hold_first_batch(self, engine: Engine) -> None:
+    def _hold_first_batch(self, engine: Engine) -> None:
         self._place = None
         self._replay.hold()
 
     @on(Events.ITERATION_STARTED, phase=Phase.FINISH)
-    def hold_later_batch(self, engine: Engine) -> None:
+    def _hold_later_batch(self, engine: Engine) -> None:
         if self._run.state.window.batches > 1:
             self._replay.hold()
 
     @on(Events.FORWARD_STARTED, phase=Phase.PLACE)
     @on(Events.FORWARD_COMPLETED, phase=Phase.FINISH)
-    def follow_replay(self, engine: Engine) -> None:
+    def _follow_replay(self, engine: Engine) -> None:
         if self._tracer is not None:
             self._tracer.enter_stage(FORWARD_FUNCTION if engine.last_event_name == Events.FORWARD_STARTED else LOSS)
 
     @on(Events.GRADIENTS_READY, phase=Phase.GUARD)
     @same_on_all_ranks
-    def guard(self, engine: Engine) -> None:
+    def _guard(self, engine: Engine) -> None:
         state = self._run.state
         if state.window.skipped:
             if self._is_more_than_an_overflow():
@@ -145,13 +145,13 @@ class GuardNonFinite(Handler):
         return text
 
     @on(Events.OPTIMIZER_STEPPED | Events.STEP_SKIPPED, phase=Phase.SYNC)
-    def end_window(self, engine: Engine) -> None:
+    def _end_window(self, engine: Engine) -> None:
         if self.max_skips and not self._run.state.window.applied:
             self._replay.restore_buffers()
         self._replay.release()
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.GUARD)
-    def add_cause(self, engine: Engine, error: BaseException) -> None:
+    def _add_cause(self, engine: Engine, error: BaseException) -> None:
         """`MixedPrecision` gives up when the scale falls below its minimum, and knows no cause."""
         if self._overflow is not None and isinstance(error, FloatingPointError):
             error.add_note(self._overflow)

@@ -78,11 +78,11 @@ class Materialize(Handler):
                 raise ValueError(f"weights names {part!r}, which is no part of the model.{suggest(part, names)}")
 
     @on(Events.STARTED, phase=Phase.PLACE)
-    def prepare_optimizers(self, engine: Engine) -> None:
+    def _prepare_optimizers(self, engine: Engine) -> None:
         drop_meta_state(run_of(engine).state.optimizers)
 
     @on(Events.STARTED, phase=Phase.ALLOCATE)
-    def allocate(self, engine: Engine) -> None:
+    def _allocate(self, engine: Engine) -> None:
         run = run_of(engine)
         if self._versions is None:
             return
@@ -96,21 +96,21 @@ class Materialize(Handler):
         self._versions = {tensor: tensor._version for module in modules for _, tensor in own_tensors(module)}
         if not run.is_active:  # as before a validation of its own, where no later phase comes
             try:
-                self._fill(run, resumed=False)
+                self._give_values(run, resumed=False)
             except BaseException as error:
-                self.undo(engine, error)
+                self._undo(engine, error)
                 raise
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.FINISH)
-    def undo(self, engine: Engine, error: BaseException) -> None:
+    def _undo(self, engine: Engine, error: BaseException) -> None:
         if self._blank:
             self._blank = take_back(named_modules(run_of(engine)).values(), self._blank, error)
 
     @on(Events.STARTED, phase=Phase.INITIALIZE)
-    def fill(self, engine: Engine) -> None:
-        self._fill(run_of(engine), resumed=run_of(engine).state.resumed)
+    def _fill(self, engine: Engine) -> None:
+        self._give_values(run_of(engine), resumed=run_of(engine).state.resumed)
 
-    def _fill(self, run: Run, *, resumed: bool) -> None:
+    def _give_values(self, run: Run, *, resumed: bool) -> None:
         if self._versions is None:
             return
         wanted = set(self._versions) - (self._restored(run, self._versions) if resumed else set())

@@ -53,7 +53,7 @@ class GradientSync(Replicas):
         attachment.wrap_passes(self._through_ddp, Phase.DISTRIBUTE)
 
     @on(Events.STARTED, phase=Phase.DISTRIBUTE)
-    def distribute(self, engine: Engine) -> None:
+    def _distribute(self, engine: Engine) -> None:
         run = run_of(engine)
         state = run.state
         if state.layout.replicas < self._fewest_ranks:
@@ -66,7 +66,7 @@ class GradientSync(Replicas):
         self._uses_ddp = run.step is not None and state.layout.tensor_size == 1
 
     @on(Events.STEP_STARTED, phase=Phase.FINISH)
-    def follow_frozen_parts(self, engine: Engine) -> None:
+    def _follow_frozen_parts(self, engine: Engine) -> None:
         """DDP syncs what was trainable when it was built, so it is built again when that changes."""
         if not self._uses_ddp:
             return
@@ -104,7 +104,7 @@ class GradientSync(Replicas):
 
     @on(Events.BACKWARD_COMPLETED, phase=Phase.SYNC)
     @same_on_all_ranks
-    def check_all_reduced(self, engine: Engine) -> None:
+    def _check_all_reduced(self, engine: Engine) -> None:
         if self._ddp is None:
             return
         try:
@@ -117,7 +117,7 @@ class GradientSync(Replicas):
             ) from error
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.SYNC)
-    def explain(self, engine: Engine, error: BaseException) -> None:
+    def _explain(self, engine: Engine, error: BaseException) -> None:
         if "mark a variable ready only once" in str(error):
             error.add_note(
                 "DDP cannot follow reentrant activation checkpointing here, and camshaft has no static graph to set. "
@@ -127,7 +127,7 @@ class GradientSync(Replicas):
 
     @on(Events.GRADIENTS_READY, phase=Phase.SYNC)
     @same_on_all_ranks
-    def average(self, engine: Engine) -> None:
+    def _average(self, engine: Engine) -> None:
         state = run_of(engine).state
         if self._ddp is not None or state.layout.replicas == 1 or not state.window.count:
             return

@@ -64,7 +64,7 @@ class Replicas(Handler):
         attachment.need_layout(timeout=self.timeout)
 
     @on(Events.ITERATION_STARTED, phase=Phase.SYNC)
-    def before_batch(self, engine: Engine) -> None:
+    def _before_batch(self, engine: Engine) -> None:
         state = run_of(engine).state
         if not self._compared and state.layout.data_size > 1:
             self._compared = True
@@ -76,11 +76,11 @@ class Replicas(Handler):
                     self._undo_filler.callback(_put_back, part, name, buffer, buffer.clone())
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.SYNC)
-    def undo_after_a_failure(self, engine: Engine, error: BaseException) -> None:
+    def _undo_after_a_failure(self, engine: Engine, error: BaseException) -> None:
         self._undo_filler.close()
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.SYNC)
-    def after_batch(self, engine: Engine) -> None:
+    def _after_batch(self, engine: Engine) -> None:
         state = run_of(engine).state
         if state.filler:
             self._undo_filler.close()
@@ -106,7 +106,7 @@ class Replicas(Handler):
     @on(Events.GRADIENTS_READY, phase=Phase.NORMALIZE)
     @on(Events.GRADIENTS_READY, phase=Phase.AGREE)
     @same_on_all_ranks
-    def compare_norms(self, engine: Engine) -> None:
+    def _compare_norms(self, engine: Engine) -> None:
         state = run_of(engine).state
         if not self.check or state.layout.world_size == 1:
             return

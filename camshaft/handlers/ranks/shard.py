@@ -115,13 +115,13 @@ class Shard(Replicas):
         return self.cpu_offload and bool(self._units)
 
     @on(Events.STARTED, phase=Phase.PLACE)
-    def reshard_after_earlier_calls(self, engine: Engine) -> None:
+    def _reshard_after_earlier_calls(self, engine: Engine) -> None:
         for calls in self._calls:
             calls.abandon()
         self._reshard()
 
     @on(Events.STARTED, phase=Phase.DISTRIBUTE)
-    def shard(self, engine: Engine) -> None:
+    def _shard(self, engine: Engine) -> None:
         run = run_of(engine)
         state, layout = run.state, run.state.layout
         if layout.world_size < self._fewest_ranks and self.cpu_offload:
@@ -186,7 +186,7 @@ class Shard(Replicas):
             unit.set_modules_to_backward_prefetch(layers[max(index - self.prefetch, 0) : index][::-1])
 
     @on(Events.STEP_STARTED, phase=Phase.DISTRIBUTE)
-    def start_counting(self, engine: Engine) -> None:
+    def _start_counting(self, engine: Engine) -> None:
         if self._usage is not None:
             self._usage.start()
 
@@ -201,7 +201,7 @@ class Shard(Replicas):
 
     @on(Events.GRADIENTS_READY, phase=Phase.SYNC)
     @same_on_all_ranks
-    def average_the_rest(self, engine: Engine) -> None:
+    def _average_the_rest(self, engine: Engine) -> None:
         state = run_of(engine).state
         if self._usage is not None:
             self._reshard()
@@ -212,7 +212,7 @@ class Shard(Replicas):
             state.update_contexts.enter_context(implicit_replication())
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.SYNC)
-    def explain(self, engine: Engine, error: BaseException) -> None:
+    def _explain(self, engine: Engine, error: BaseException) -> None:
         if self._units and "storage of size 0" in str(error):
             error.add_note(
                 "A weight was used after Shard had freed it. A gradient of a gradient does that, as in a gradient "
@@ -225,13 +225,13 @@ class Shard(Replicas):
             )
 
     @on(Events.VALIDATION_STARTED, phase=Phase.DISTRIBUTE)
-    def reshard_afterwards(self, engine: Engine) -> None:
+    def _reshard_afterwards(self, engine: Engine) -> None:
         # With no backward pass to free them, whole and soon stale weights would stay.
         self._reshard()
         run_of(engine).state.validation_contexts.callback(self._reshard)
 
     @on(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.RUN_ENDING, phase=Phase.MEASURE)
-    def reshard_after_users(self, engine: Engine) -> None:
+    def _reshard_after_users(self, engine: Engine) -> None:
         if not run_of(engine).state.window.is_open:
             self._reshard()
 

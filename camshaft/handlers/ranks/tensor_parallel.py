@@ -54,7 +54,7 @@ class TensorParallel(Handler):
         attachment.need_layout(tensor_size=self.size)
 
     @on(Events.STARTED, phase=Phase.PARTITION)
-    def partition(self, engine: Engine) -> None:
+    def _partition(self, engine: Engine) -> None:
         state = run_of(engine).state
         if state.layout.tensor_size > 1 and not self._applied:
             self._applied = True
@@ -64,7 +64,7 @@ class TensorParallel(Handler):
                 parallelize_module(state.model, state.layout.weight_mesh["tensor"], self.plan)
 
     @on(Events.STARTED, phase=Phase.PLAN)
-    def share_randomness(self, engine: Engine) -> None:
+    def _share_randomness(self, engine: Engine) -> None:
         """Peers compute one model, so they need the same dropout masks, with or without `Seed`."""
         if self._applied and not run_of(engine).state.resumed:
             peers = self._of_peers(engine, [fingerprint(torch.get_rng_state()), torch.initial_seed()])
@@ -72,7 +72,7 @@ class TensorParallel(Handler):
                 seed_all(derive_seed(*peers[0]))
 
     @on(Events.ITERATION_STARTED, phase=Phase.SYNC)
-    def compare_batches(self, engine: Engine) -> None:
+    def _compare_batches(self, engine: Engine) -> None:
         if self._applied and not self._compared:
             self._compared = True
             if len(set(self._of_peers(engine, fingerprint(run_of(engine).state.batch)))) > 1:
@@ -84,7 +84,7 @@ class TensorParallel(Handler):
 
     @on(Events.GRADIENTS_READY, phase=Phase.PARTITION)
     @same_on_all_ranks
-    def complete_sums(self, engine: Engine) -> None:
+    def _complete_sums(self, engine: Engine) -> None:
         """Under sequence parallelism each peer has only its share of a replicated weight's gradient."""
         for parameter in run_of(engine).state.model.parameters() if self._applied else ():
             gradient = parameter.grad
@@ -93,6 +93,6 @@ class TensorParallel(Handler):
 
     @on(Events.GRADIENTS_READY, phase=Phase.FINISH)
     @same_on_all_ranks
-    def allow_mixed_tensors(self, engine: Engine) -> None:
+    def _allow_mixed_tensors(self, engine: Engine) -> None:
         if self._applied:  # a fused optimizer gets split and whole weights in one call
             run_of(engine).state.update_contexts.enter_context(implicit_replication())

@@ -97,18 +97,18 @@ class Rollback(Handler):
         self._judge.forget()
 
     @on(Events.STARTED, phase=Phase.SEED)
-    def await_checkpoint(self, engine: Engine) -> None:
+    def _await_checkpoint(self, engine: Engine) -> None:
         if not self._run.state.resumed:
             self._start_over()
         self._awaits_checkpoint, self._saved_ranks = True, self._run.state.layout.world_size
-        self._run.state.run_contexts.callback(self.stop_waiting, engine)
+        self._run.state.run_contexts.callback(self._stop_waiting, engine)
 
     @on(Events.STARTED, phase=Phase.INITIALIZE)
-    def stop_waiting(self, engine: Engine) -> None:
+    def _stop_waiting(self, engine: Engine) -> None:
         self._awaits_checkpoint = False
 
     @on(Events.STARTED, phase=Phase.FINISH)
-    def begin(self, engine: Engine) -> None:
+    def _begin(self, engine: Engine) -> None:
         step, good = self._run.state.step, self._copies.get("good")
         self._contents.begin()
         if good is not None and (misfit := self._contents.misfit(good, self._saved_ranks)):
@@ -121,7 +121,7 @@ class Rollback(Handler):
     # After clipping, which has measured the norm already.
     @on(Events.GRADIENTS_READY, phase=Phase.SCALE)
     @same_on_all_ranks
-    def measure(self, engine: Engine) -> None:
+    def _measure(self, engine: Engine) -> None:
         state = self._run.state
         if not state.window.skipped:
             self._norm = state.metrics.get(state.window.prefix + "grad_norm")
@@ -137,7 +137,7 @@ class Rollback(Handler):
 
     # Before anything validates or saves the weights.
     @on(Events.ITERATION_COMPLETED, phase=Phase.GUARD)
-    def watch(self, engine: Engine) -> None:
+    def _watch(self, engine: Engine) -> None:
         state = self._run.state
         if state.window.is_open:
             return
@@ -162,7 +162,7 @@ class Rollback(Handler):
         return Alarm(f"{name} was not finite at step {step}") if name else None
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.DECIDE)
-    def copy_if_due(self, engine: Engine) -> None:
+    def _copy_if_due(self, engine: Engine) -> None:
         state = self._run.state
         if self.when.due(state) and "candidate" not in self._copies and not state.finished:
             self._copies["candidate"], self._steps["candidate"] = self._contents.take(), state.step

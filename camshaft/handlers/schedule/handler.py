@@ -78,12 +78,12 @@ class Schedule(Handler):
         attachment.claim(*rate_claims(map(attachment.run.state.optimizers.index, optimizers), sorted(occasions)))
 
     @on(Events.STARTED, phase=Phase.SEED)
-    def note_options(self, engine: Engine) -> None:
+    def _note_options(self, engine: Engine) -> None:
         for builder in self._builders:
             builder.note_options()
 
     @on(Events.STARTED, phase=Phase.PLAN)
-    def check(self, engine: Engine) -> None:
+    def _check(self, engine: Engine) -> None:
         run = run_of(engine)
         if self._given is not None:
             warn_of_another_length(run, self._given)
@@ -109,21 +109,21 @@ class Schedule(Handler):
                 builder.note_end()
 
     @on(Events.OPTIMIZER_STEPPED, phase=Phase.DECIDE)
-    def after_step(self, engine: Engine) -> None:
+    def _after_step(self, engine: Engine) -> None:
         run = run_of(engine)
         for driver in self._drivers:
             if (optimizer := driver.scheduler.optimizer) in run.state.window.optimizers:
                 driver.after_update(run.state.epoch, run.updates(optimizer))
 
     @on(Events.EPOCH_COMPLETED, phase=Phase.PLAN)
-    def after_epoch(self, engine: Engine) -> None:
+    def _after_epoch(self, engine: Engine) -> None:
         if self._score is None:
             self._end_epoch(run_of(engine))
 
     @on(Events.EPOCH_COMPLETED, phase=Phase.DECIDE)
-    def after_scored_epoch(self, engine: Engine) -> None:
+    def _after_scored_epoch(self, engine: Engine) -> None:
         if self._score is not None:
-            self.after_validation(engine)  # a watched evaluator may have run on this event
+            self._after_validation(engine)  # a watched evaluator may have run on this event
             self._end_epoch(run_of(engine))
 
     def _end_epoch(self, run: Run) -> None:
@@ -131,7 +131,7 @@ class Schedule(Handler):
             driver.after_epoch(run.state.epoch, run.updates(driver.scheduler.optimizer))
 
     @on(Events.STARTED | Events.ITERATION_COMPLETED, phase=Phase.DECIDE)
-    def after_validation(self, engine: Engine) -> None:
+    def _after_validation(self, engine: Engine) -> None:
         run = run_of(engine)
         if self._score is None or (score := self._score.read(run, self.name)) is None:
             return

@@ -58,7 +58,7 @@ class ToDevice(Handler):
         attachment.need_data(read_ahead=self.device.type == "cuda")
 
     @on(Events.STARTED, phase=Phase.PLACE)
-    def move_model(self, engine: Engine) -> None:
+    def _move_model(self, engine: Engine) -> None:
         run, self._ahead = run_of(engine), None
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -76,7 +76,7 @@ class ToDevice(Handler):
         self._has_rnn_dropout = any(isinstance(p, nn.RNNBase) and p.dropout and p.num_layers > 1 for p in parts)
 
     @on(Events.STEP_STARTED, phase=Phase.PLACE)
-    def reseed_rnn_dropout(self, engine: Engine) -> None:
+    def _reseed_rnn_dropout(self, engine: Engine) -> None:
         """cuDNN has a generator of its own for it, which cannot be saved, and is reseeded whenever torch's is set.
 
         Setting torch's at every step keeps the masks the same with and without a resume or a validation.
@@ -86,7 +86,7 @@ class ToDevice(Handler):
                 pass
 
     @on(Events.ITERATION_STARTED | Events.VALIDATION_BATCH_READ, phase=Phase.PLACE)
-    def move_batch(self, engine: Engine) -> None:
+    def _move_batch(self, engine: Engine) -> None:
         state = run_of(engine).state
         if self._side_stream is not None and self._ahead is not None and self._ahead[0] is state.batch:
             (_, state.batch), self._ahead = self._ahead, None
@@ -101,7 +101,7 @@ class ToDevice(Handler):
             state.batch = _with_labels_of(state.batch, self._originals.cast(state.batch), run_of(engine))
 
     @on(Events.FORWARD_COMPLETED | Events.VALIDATION_FORWARD_COMPLETED, phase=Phase.PLACE)
-    def restore_precision(self, engine: Engine) -> None:
+    def _restore_precision(self, engine: Engine) -> None:
         if self._originals is None:
             return
         state = run_of(engine).state
@@ -115,7 +115,7 @@ class ToDevice(Handler):
         state.prediction, state.target = map_tensors(pair, lambda t: t.float() if t.dtype == self.dtype else t)
 
     @on(Events.ITERATION_STARTED, phase=Phase.FINISH)
-    def copy_ahead(self, engine: Engine) -> None:
+    def _copy_ahead(self, engine: Engine) -> None:
         if self._side_stream is None:
             return
         upcoming = run_of(engine).upcoming_batch

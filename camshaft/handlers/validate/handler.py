@@ -117,14 +117,14 @@ class Validate(Handler):
         return self._offer
 
     @on(Events.STARTED, phase=Phase.VALIDATE)
-    def validate_at_start(self, engine: Engine) -> None:
+    def _validate_at_start(self, engine: Engine) -> None:
         for key, each in self._sets.items():
             check_validation_data(each.data, run_of(engine), name=key)
         if self.at_start and not run_of(engine).state.resumed:
             self._validate_and_report(run_of(engine))
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.VALIDATE)
-    def validate_if_due(self, engine: Engine) -> None:
+    def _validate_if_due(self, engine: Engine) -> None:
         if self.when.due(run_of(engine).state):
             self._validate_and_report(run_of(engine))
 

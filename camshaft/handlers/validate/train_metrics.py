@@ -91,7 +91,7 @@ class TrainMetrics(Handler):
         return Scores(self._names, self.when)
 
     @on(Events.STARTED, phase=Phase.PLAN)
-    def start(self, engine: Engine) -> None:
+    def _start(self, engine: Engine) -> None:
         state = self._run.state
         loaded, self._loaded = self._loaded if state.resumed else None, None
         if self._period is None or loaded is not None or not state.resumed:
@@ -108,7 +108,7 @@ class TrainMetrics(Handler):
     # Taking the outputs
 
     @on(Events.STEP_STARTED, phase=Phase.PLACE)
-    def open_window(self, engine: Engine) -> None:
+    def _open_window(self, engine: Engine) -> None:
         self._held, self._has_all_passes = held.Held(), False
 
     def _note_pass(self, forward: Callable[[], Tensor], last: bool) -> Tensor:
@@ -117,7 +117,7 @@ class TrainMetrics(Handler):
 
     @on(Events.BACKWARD_COMPLETED, phase=Phase.PLACE)
     @same_on_all_ranks
-    def take_pass(self, engine: Engine) -> None:
+    def _take_pass(self, engine: Engine) -> None:
         if self._has_all_passes:  # the window is being repeated, with other weights
             return
         self._has_all_passes = self._is_last_pass
@@ -126,7 +126,7 @@ class TrainMetrics(Handler):
 
     @on(Events.OPTIMIZER_STEPPED, phase=Phase.PLACE)
     @on(Events.ITERATION_COMPLETED, phase=Phase.SYNC)
-    def take_adopted_batch(self, engine: Engine) -> None:
+    def _take_adopted_batch(self, engine: Engine) -> None:
         run, state = self._run, self._run.state
         if run.step is None and not self._has_all_passes:
             output, self._has_all_passes = held.output_of_an_adopted_step(state), not state.window.is_open
@@ -134,7 +134,7 @@ class TrainMetrics(Handler):
                 self._add(self._held.hold([output], last=self._has_all_passes))
 
     @on(Events.OPTIMIZER_STEPPED, phase=Phase.SYNC)
-    def add_window(self, engine: Engine) -> None:
+    def _add_window(self, engine: Engine) -> None:
         if self._period is not None and self._is_its_turn():
             self._check_names(self._names)
             self._add(self._held.take())
@@ -142,7 +142,7 @@ class TrainMetrics(Handler):
             self._watch_size(self._period)
 
     @on(Events.STEP_SKIPPED, phase=Phase.SYNC)
-    def drop_window(self, engine: Engine) -> None:
+    def _drop_window(self, engine: Engine) -> None:
         if self._held.overflowed:
             warn(
                 f"An update was skipped, but {self.name} has counted some of its batches: their outputs, of over "
@@ -174,13 +174,13 @@ class TrainMetrics(Handler):
     # Reporting
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.VALIDATE)
-    def report_scores(self, engine: Engine) -> None:
+    def _report_scores(self, engine: Engine) -> None:
         if results := self._measure_if_due():
             self._run.report_validation(results, "training_metrics")
 
     # An early end is decided after Phase.VALIDATE, and where ignite reads the data an epoch may end unannounced.
     @on(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.RUN_ENDING, phase=Phase.MEASURE)
-    def catch_up(self, engine: Engine) -> None:
+    def _catch_up(self, engine: Engine) -> None:
         if results := self._measure_if_due():
             self._run.state.metrics.update(results)
             self._run.validated.update(results)  # or the bus would send the numbers again, from state.metrics

@@ -52,7 +52,7 @@ class Watchdog(Handler):
         return {}
 
     @on(Events.STARTED, phase=Phase.PARTITION)  # the first phase in which the ranks have met
-    def watch(self, engine: Engine) -> None:
+    def _begin_watching(self, engine: Engine) -> None:
         run = run_of(engine)
         if not run.is_active:  # the model is only being put in place
             if not run.state.optimizers:
@@ -68,7 +68,7 @@ class Watchdog(Handler):
         contexts.enter_context(self._watch.running(events))
 
     @on(Events.STARTED, phase=Phase.FINISH)  # after the sinks have opened, so that this runs before they close
-    def end_any_hang_with_the_run(self, engine: Engine) -> None:
+    def _end_any_hang_with_the_run(self, engine: Engine) -> None:
         if self._trail is not None:
             run_of(engine).state.run_contexts.callback(self._watch.end_the_hang)
 
@@ -77,43 +77,43 @@ class Watchdog(Handler):
     @on(Events.BACKWARD_COMPLETED | Events.OPTIMIZER_STEPPED | Events.EPOCH_COMPLETED, phase=Phase.PLACE)
     @on(Events.RUN_ENDING | Events.COMPLETED, phase=Phase.PLACE)
     @same_on_all_ranks
-    def begin_event(self, engine: Engine) -> None:
+    def _begin_event(self, engine: Engine) -> None:
         if self._trail is not None:
             self._trail.begin(engine.last_event_name)
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.PLACE)
-    def begin_failing(self, engine: Engine, error: BaseException) -> None:
+    def _begin_failing(self, engine: Engine, error: BaseException) -> None:
         if self._trail is not None:
             self._trail.begin(Events.EXCEPTION_RAISED)
 
     @on(Events.ITERATION_STARTED, phase=Phase.PLACE)
-    def begin_iteration(self, engine: Engine) -> None:
+    def _begin_iteration(self, engine: Engine) -> None:
         if self._trail is not None:
             self._trail.begin(Events.ITERATION_STARTED)
             self._arrivals.reach(lateness.BATCH)
 
     @on(Events.FORWARD_STARTED, phase=Phase.FINISH)
-    def reach_the_forward_pass(self, engine: Engine) -> None:
+    def _reach_the_forward_pass(self, engine: Engine) -> None:
         self._arrivals.reach(lateness.FORWARD)
 
     @on(Events.BACKWARD_STARTED, phase=Phase.FINISH)
-    def reach_the_backward_pass(self, engine: Engine) -> None:
+    def _reach_the_backward_pass(self, engine: Engine) -> None:
         self._arrivals.reach(lateness.BACKWARD)
 
     @on(Events.GRADIENTS_READY, phase=Phase.PLACE)
     @same_on_all_ranks
-    def reach_the_exchange(self, engine: Engine) -> None:
+    def _reach_the_exchange(self, engine: Engine) -> None:
         if self._trail is not None:
             self._trail.begin(Events.GRADIENTS_READY)
             self._arrivals.reach(lateness.GRADIENTS)
 
     @on(Events.GRADIENTS_READY, phase=Phase.FINISH)
     @same_on_all_ranks
-    def leave_the_exchange(self, engine: Engine) -> None:
+    def _leave_the_exchange(self, engine: Engine) -> None:
         self._arrivals.end_window()
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.PLACE)
-    def end_iteration(self, engine: Engine) -> None:
+    def _end_iteration(self, engine: Engine) -> None:
         if self._trail is None:
             return
         self._trail.begin(Events.ITERATION_COMPLETED)

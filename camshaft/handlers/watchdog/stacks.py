@@ -83,7 +83,7 @@ def described(listener: FrameType | None, event: Any) -> str:
         return of_event
     code, owner = listener.f_code, listener.f_locals.get("self")
     if isinstance(owner, Handler) and code.co_varnames[:1] == ("self",):
-        return f"{owner.name}.{code.co_name}, {of_event}"
+        return f"{owner.name}.{code.co_name.removeprefix('_')}, {of_event}"
     return f"{code.co_qualname}, {of_event}"
 
 
