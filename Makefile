@@ -16,7 +16,7 @@ GPU_PYTHON = PYTHONPATH="$(CURDIR):$(CURDIR)/$(CARRIED):$$PYTHONPATH" timeout --
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -u
 GPU_TESTS = $(shell grep -rlE --include="test_*.py" "mark.gpu|on_each_device" tests)
 
-.PHONY: demo test test-ecosystem lint bench gpu carried
+.PHONY: demo test test-ecosystem lint docs bench gpu carried
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/language_model.py $(ARGS)
@@ -32,6 +32,9 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs $(or $(ARGS),build) --strict
 
 bench: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m tests.benchmarks $(ARGS)
@@ -55,7 +58,7 @@ $(VENV)/.core: pyproject.toml
 	$(BIN)/pip install --quiet --editable ".[system]"
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
 

@@ -1,4 +1,3 @@
-import inspect
 import re
 import runpy
 from pathlib import Path
@@ -7,7 +6,6 @@ import ignite.engine
 import pytest
 
 from tests.benchmarks import tables
-from tests.test_api import public_objects
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,21 +24,14 @@ def test_the_code_runs(block):
         assert engine.state.iteration > 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / (file or page.name)
+def test_the_links_of_the_readme_lead_somewhere():
+    """`make docs` checks those of the other pages."""
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[0].read_text()):
+        target = ROOT / (file or "README.md")
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-
-
-def test_every_public_name_and_option_is_in_the_docs():
-    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
-    for name, value in public_objects().items():
-        options = inspect.signature(value).parameters if ".handlers." in name or name[-7:] == "Trainer" else ()
-        assert {name.split(".")[-1], *options} <= words, name
 
 
 def test_each_benchmark_has_its_table_and_can_write_it():

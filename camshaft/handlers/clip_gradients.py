@@ -5,9 +5,29 @@ from camshaft.kit import Attachment, check_positive, run_of, same_on_all_ranks
 
 
 class ClipGradients(Handler):
-    """Limit the gradients' global norm, or each element. `train/grad_norm` is the norm before.
+    """Limit the gradients before each update, by their global norm or element by element.
 
-    `step` aims the handler at one of an `Alternate`'s steps.
+    The norm is that of the whole update, over all accumulated batches and all ranks. It is taken
+    before clipping, and reported as `train/grad_norm`.
+
+    Args:
+        max_norm: The largest 2-norm of all gradients together. Larger gradients are scaled down to it.
+        max_value: The largest size of a single element. Give this or `max_norm`.
+        name: The handler's label in messages and params.
+        step: Under `Alternate`, the name of the one step to clip. By default, each step is clipped on its own.
+
+    Raises:
+        ValueError: Both limits are given, or neither, or the limit is not positive.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import ClipGradients
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> state = engine.attach(ClipGradients(1.0)).run([(torch.ones(2, 4), torch.full((2, 1), 50.0))])
+        >>> bool(state.metrics["train/grad_norm"] > 1)
+        True
     """
 
     needs = "model"
@@ -35,7 +55,7 @@ class ClipGradients(Handler):
 
     @on(Events.GRADIENTS_READY, phase=Phase.CLIP)
     @same_on_all_ranks
-    def clip(self, engine: Engine) -> None:
+    def _clip(self, engine: Engine) -> None:
         state = run_of(engine).state
         window = state.window
         if window.skipped or self.step not in (None, window.turn):
