@@ -16,9 +16,41 @@ from camshaft.kit import check_integer, fingerprint, preserved_randomness, unwra
 
 
 def check_resume(build: Build, *, steps: int = 4) -> PromiseReport:
-    """Does a run of `steps` steps end on the same bits if it is stopped after any of them, and rebuilt?
+    """Check that your run ends on the same weights, bit for bit, if it is stopped and resumed.
 
-    `build()` returns a new `(engine, data)`. Checkpoints go to a temporary folder.
+    The check compares an uninterrupted run with runs that are stopped, built anew and resumed, one for each step
+    before the last. It then does the same with epochs of one step, since some state changes only at an epoch's end.
+    If the weights or buffers differ, the report names the likely cause: other batches, a scheduler that is not
+    saved, an attribute that nothing saves, or a run that is not repeatable at all.
+
+    It runs in one process. Your `Checkpoint`, `EventBus` and `Profile` are detached first, so they write nothing.
+    The check's own checkpoints go to a temporary folder.
+
+    Args:
+        build: A function that makes a new model and engine at each call, and returns `(engine, data)`. It is called
+            up to `4 * steps` times, and the global random generators are seeded before each call.
+        steps: The length of each run, in updates. It must be at least 2.
+
+    Returns:
+        A report that prints, with `ok`, `largest_difference`, `first_tensor` and `cause`. The difference is
+        absolute. `first_tensor` and `cause` are None if the check passes.
+
+    Raises:
+        ValueError: `steps` is less than 2, or the engine has run before or has no optimizer.
+        TypeError: `build` does not return `(engine, data)`.
+        RuntimeError: The program was launched on several ranks.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.checks import check_resume
+        >>> def build():
+        ...     model = torch.nn.Linear(4, 1)
+        ...     engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters()), torch.nn.MSELoss()))
+        ...     return engine, [(torch.randn(8, 4), torch.randn(8, 1)) for _ in range(3)]
+        >>> print(check_resume(build, steps=2))
+        An interrupted run equals an uninterrupted one: holds
+          largest difference: 0
     """
     check_integer("steps", steps, minimum=2)
     with preserved_randomness():

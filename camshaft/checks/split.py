@@ -29,9 +29,41 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-4, torch.float16: 1e-2, to
 
 
 def check_split(build: Build, *, steps: int = 3) -> PromiseReport:
-    """Does a batch give the same gradients when it is cut into two unequal parts and accumulated?
+    """Check that splitting a batch does not change your model's update.
 
-    `build()` returns a new `(engine, data)`. The difference is relative to each tensor's largest gradient.
+    Accumulation and data parallelism both split batches. The check computes each batch's gradients whole, and again
+    accumulated over two unequal parts. It cuts every tensor of a batch along its first dimension. The two results
+    must agree up to the rounding of the precision in use. If they do not, the report names the likely cause:
+    BatchNorm, random draws, samples that affect each other, or a wrong count of targets.
+
+    It runs in one process, and makes no update. Your `Checkpoint`, `EventBus` and `Profile` are detached first, so
+    they write nothing.
+
+    Args:
+        build: A function that makes a new model and engine at each call, and returns `(engine, data)`. The global
+            random generators are seeded before each call.
+        steps: How many of the data's first batches to try.
+
+    Returns:
+        A report that prints, with `ok`, `largest_difference`, `first_tensor` and `cause`. The difference is relative
+        to each parameter's largest gradient. `first_tensor` and `cause` are None if the check passes.
+
+    Raises:
+        ValueError: The engine has run before or has no `Step`, or none of the batches has two samples.
+        TypeError: `build` does not return `(engine, data)`.
+        RuntimeError: The program was launched on several ranks.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.checks import check_split
+        >>> def build():
+        ...     model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+        ...     engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        ...     return engine, [(torch.randn(12, 4), torch.randn(12, 1))]
+        >>> report = check_split(build)
+        >>> report.ok, report.cause
+        (False, 'BatchNorm (0) takes its statistics from each part. ...')
     """
     check_integer("steps", steps)
     with preserved_randomness(), warnings.catch_warnings():

@@ -12,7 +12,21 @@ from camshaft.common.notices import warn
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Return the user's own module, from inside any DDP or torch.compile wrapper."""
+    """Return the user's own module from inside any wrappers of DDP, `DataParallel` or `torch.compile`.
+
+    Args:
+        model: A module, wrapped or not.
+
+    Returns:
+        The module inside the wrappers, or `model` itself if it has none. Wrapped submodules stay wrapped.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import unwrapped
+        >>> model = torch.nn.Linear(1, 1)
+        >>> unwrapped(torch.nn.DataParallel(model)) is model
+        True
+    """
     while True:
         if isinstance(model, DistributedDataParallel | nn.DataParallel):
             model = model.module
@@ -28,7 +42,23 @@ def plain_key(key: str) -> str:
 
 
 def named_parameters(model: nn.Module, loss_fn: Any = None) -> dict[str, nn.Parameter]:
-    """Return the parameters of the model and of a loss module, each once, by the names that checkpoints use."""
+    """Return the parameters of a model and of its loss module, by the names that checkpoints use.
+
+    The names lack the prefixes that DDP, `torch.compile` and activation checkpointing add.
+
+    Args:
+        model: The model, wrapped or not.
+        loss_fn: The loss function. If it is a module, its own parameters are listed as `<loss>.NAME`.
+
+    Returns:
+        The parameters by name. A shared parameter is listed once.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import named_parameters
+        >>> list(named_parameters(torch.nn.Linear(1, 1), loss_fn=torch.nn.PReLU()))
+        ['weight', 'bias', '<loss>.weight']
+    """
     named = {plain_key(name): parameter for name, parameter in unwrapped(model).named_parameters()}
     if isinstance(loss_fn, nn.Module):
         known = set(named.values())
@@ -42,7 +72,22 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def is_distributed(model: nn.Module) -> bool:
-    """Return whether any part of the model is wrapped in DDP or sharded by FSDP."""
+    """Return whether any part of a model is wrapped in DDP or sharded by FSDP.
+
+    The forward pass of such a model may communicate, so no rank can make one alone.
+
+    Args:
+        model: The model.
+
+    Returns:
+        True if the model or any of its submodules is a DDP or FSDP2 module.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import is_distributed
+        >>> is_distributed(torch.nn.Linear(1, 1))
+        False
+    """
     return any(isinstance(module, DistributedDataParallel | FSDPModule) for module in model.modules())
 
 

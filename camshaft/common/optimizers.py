@@ -24,7 +24,21 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
-    """Return whether the optimizer's `step` requires a function that computes the loss anew, as LBFGS's does."""
+    """Return whether an optimizer's `step` requires a function that computes the loss again, as that of LBFGS does.
+
+    Args:
+        optimizer: Any optimizer.
+
+    Returns:
+        True if its `step` has a `closure` argument without a default.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import needs_closure
+        >>> weights = [torch.zeros(1, requires_grad=True)]
+        >>> needs_closure(torch.optim.LBFGS(weights)), needs_closure(torch.optim.SGD(weights))
+        (True, False)
+    """
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
@@ -62,7 +76,22 @@ def check_optimizers(model: Any, optimizers: list[Optimizer], loss_fn: Any) -> N
 
 
 def set_rate(group: dict[str, Any], rate: float) -> None:
-    """Set the learning rate of a parameter group. A rate that is a tensor is changed in place."""
+    """Set the learning rate of a parameter group.
+
+    A rate that is a tensor is changed in place, so a compiled optimizer sees the new value.
+
+    Args:
+        group: One of an optimizer's `param_groups`.
+        rate: The new learning rate.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import set_rate
+        >>> group = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=torch.tensor(1.0)).param_groups[0]
+        >>> set_rate(group, 0.5)
+        >>> group["lr"]
+        tensor(0.5000)
+    """
     if isinstance(group["lr"], Tensor):
         group["lr"].fill_(rate)
     else:

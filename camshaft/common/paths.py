@@ -16,7 +16,29 @@ _REMOTE = re.compile(r"(s3|gs|az)://([A-Za-z0-9][A-Za-z0-9_.-]*)((?:/(?!\.\.?(?:
 
 
 def local_path(option: str, value: str | os.PathLike[str]) -> Path:
-    """Refuse a URL, which would otherwise become a local folder with a name such as `s3:`."""
+    """Return an option as a `Path`, and refuse a URL.
+
+    Without this check, "s3://bucket" would become a local folder called "s3:".
+
+    Args:
+        option: The option's name, for the message.
+        value: What the user gave. The path need not exist.
+
+    Returns:
+        The path.
+
+    Raises:
+        TypeError: The value is neither text nor a path.
+        ValueError: The value is a URL. The message shows only its scheme, since the rest may hold a password.
+
+    Examples:
+        >>> from camshaft.kit import local_path
+        >>> local_path("folder", "runs/first").name
+        'first'
+        >>> local_path("folder", "s3://bucket/runs")
+        Traceback (most recent call last):
+        ValueError: folder must be a path on a mounted file system, not a URL (s3://...). ...
+    """
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{option} must be a path, not {value!r}.")
     if url := _URL.match(str(value)) or _URL.match(os.fsdecode(value)):

@@ -4,10 +4,17 @@ _notes = 0
 
 
 def note_progress() -> None:
-    """Say that slow work has advanced, so that a `Watchdog` does not take it for a hang. Any thread may call it.
+    """Say that slow work has advanced, so that a `Watchdog` does not take the work for a hang.
 
-    >>> for prompt in ["To be", "Once upon"]:
-    ...     note_progress()
+    Call it in a long loop that fires no event, such as one that generates text. Any thread may call it.
+
+    Examples:
+        >>> from camshaft.kit import note_progress
+        >>> for prompt in ["To be", "Once upon"]:
+        ...     print(prompt)  # slow work
+        ...     note_progress()
+        To be
+        Once upon
     """
     global _notes
     _notes += 1
@@ -16,9 +23,14 @@ def note_progress() -> None:
 def noted_progress() -> int:
     """Return how often `note_progress` has been called in this process.
 
-    >>> before = noted_progress()
-    >>> note_progress()
-    >>> noted_progress() > before
-    True
+    Returns:
+        A count that only grows. Compare two readings to see whether any work advanced between them.
+
+    Examples:
+        >>> from camshaft.kit import note_progress, noted_progress
+        >>> before = noted_progress()
+        >>> note_progress()
+        >>> noted_progress() > before
+        True
     """
     return _notes

@@ -13,7 +13,23 @@ _SECRET = re.compile("password|passwd|secret|credential|api_?key|(^|_)token$", r
 
 
 def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return numbers and text that are the same in every process, without secrets and what is None or empty."""
+    """Turn options into numbers and text that may be shown and saved, and that are the same in every process.
+
+    An option is left out if it is None, is an empty list, tuple or mapping, or has a name that suggests a secret,
+    such as "password" or "api_key". Passwords and tokens are taken out of URLs. A list becomes one text, and a
+    mapping the text of its keys. A function or any other object is given by its name or its class's name.
+
+    Args:
+        settings: Options by name, such as a handler's `settings()`.
+
+    Returns:
+        The remaining options by name.
+
+    Examples:
+        >>> from camshaft.kit import plain_settings
+        >>> plain_settings({"betas": (0.9, 0.99), "reduce": max, "limit": None, "api_key": "1234"})
+        {'betas': '0.9, 0.99', 'reduce': 'max'}
+    """
     return {
         name: _plain(value)
         for name, value in settings.items()

@@ -8,7 +8,16 @@ import torch
 
 
 def versions() -> dict[str, str]:
-    """Return the versions of camshaft, torch, ignite and Python, by name."""
+    """Return the versions of camshaft, torch, ignite and Python.
+
+    Returns:
+        The versions by name. That of camshaft is "not installed" if it runs from a folder that pip does not know.
+
+    Examples:
+        >>> from camshaft.kit import versions
+        >>> list(versions())
+        ['camshaft', 'torch', 'ignite', 'python']
+    """
     try:
         own = version("camshaft")
     except PackageNotFoundError:

@@ -20,7 +20,26 @@ _WHOLE, _SEQUENCES = (Tensor, PackedSequence), (tuple, list)
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Rebuild nested containers with their own types, applying `change` to everything else."""
+    """Apply a function to every item of a nested batch, whether or not the item is a tensor.
+
+    It looks inside tuples, lists, named tuples, mappings and dataclasses. Anything else is a leaf, and so is a
+    `PackedSequence`. The containers that you pass are not changed.
+
+    Args:
+        value: A batch, or any other nested value.
+        change: Given a leaf, returns what takes its place.
+
+    Returns:
+        The new leaves in containers of the same types. A container in which nothing changed may be returned as is.
+
+    Raises:
+        TypeError: A mapping is of a class that cannot be copied with other entries.
+
+    Examples:
+        >>> from camshaft.kit import map_leaves
+        >>> map_leaves({"ids": [1, 2], "text": "a"}, lambda leaf: leaf * 2)
+        {'ids': [2, 4], 'text': 'aa'}
+    """
     if isinstance(value, _WHOLE):
         return change(value)
     if isinstance(value, _SEQUENCES):
@@ -66,7 +85,23 @@ def _with_entries(mapping: Any, entries: dict[Any, Any], changed: dict[Any, Any]
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """Return `value` with `change` applied to each tensor in it."""
+    """Apply a function to every tensor of a nested batch.
+
+    It looks inside the same containers as `map_leaves`. Of a `PackedSequence`, only the data is changed.
+
+    Args:
+        value: A batch, or any other nested value.
+        change: Given a tensor, returns what takes its place.
+
+    Returns:
+        The same structure with the new tensors. All else is kept.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import map_tensors
+        >>> map_tensors({"x": torch.ones(2), "name": "a"}, torch.neg)
+        {'x': tensor([-1., -1.]), 'name': 'a'}
+    """
 
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):
@@ -77,7 +112,20 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """Return the tensors in `value`, however they are nested."""
+    """List the tensors of a nested batch.
+
+    Args:
+        value: A batch, or any other value that `map_tensors` takes.
+
+    Returns:
+        The tensors, in the order in which `map_tensors` visits them.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import tensors_in
+        >>> tensors_in((torch.zeros(1), {"y": torch.ones(2), "name": "a"}))
+        [tensor([0.]), tensor([1., 1.])]
+    """
     found: list[Tensor] = []
 
     def collect(tensor: Tensor) -> Tensor:
@@ -95,9 +143,24 @@ def detach(value: Any) -> Any:
 
 
 def move(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
-    """Return the batch with its tensors, and its objects that have `.to`, on `device`.
+    """Move a nested batch to a device, as `ToDevice` does.
 
-    `dtype` applies to floating-point tensors only.
+    It moves the tensors, and any other object that has a `.to` method. Numpy arrays stay as they are. A copy to a
+    CUDA device goes through pinned memory and does not block.
+
+    Args:
+        batch: A batch, or any other value that `map_leaves` takes.
+        device: The device to move to.
+        dtype: A type for the floating-point tensors. By default they keep theirs.
+
+    Returns:
+        The same structure on `device`.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import move
+        >>> move([torch.ones(1), torch.tensor([7])], torch.device("cpu"), torch.float64)
+        [tensor([1.], dtype=torch.float64), tensor([7])]
     """
     # A non-blocking copy is safe only towards CUDA, where later work queues behind it.
     non_blocking = device.type == "cuda"
@@ -144,7 +207,24 @@ def listed_samples(batch: Any) -> int | None:
 
 
 def batch_size(batch: Any) -> int | None:
-    """The number of samples: the first dimension of the first tensor that has one, unless it lists them."""
+    """Return the number of samples in a batch.
+
+    That is the first dimension of the batch's first tensor or array that is not a scalar. Where a part of the batch
+    is a list with a dict for each sample, as in object detection, it is the length of that list. For a batch of
+    graphs it is `num_graphs`, and for a `PackedSequence` the number of sequences.
+
+    Args:
+        batch: A batch, however it is nested.
+
+    Returns:
+        The number of samples, or None if nothing in the batch tells it.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import batch_size
+        >>> batch_size({"epoch": torch.tensor(1), "x": torch.ones(8, 3)})
+        8
+    """
     if (listed := listed_samples(batch)) is not None:
         return listed
     sizes: list[int] = []
@@ -161,9 +241,24 @@ def batch_size(batch: Any) -> int | None:
 
 
 def fingerprint(value: Any, *, sample: int | None = None) -> int | None:
-    """A checksum of the tensors in `value`, or None if it has none.
+    """Return a checksum of the tensors in a nested value, to compare values between ranks or runs.
 
-    With `sample`, it covers about that many elements of each tensor, which is cheap.
+    It is a CRC-32 of the tensors' bytes, so it does not cover their shapes. Sparse and nested tensors are left out.
+    The bytes are copied to the host, which waits for the device.
+
+    Args:
+        value: A batch, or any other value that `map_tensors` takes.
+        sample: Cover only about this many evenly spaced elements of each tensor, which is cheap. By default all
+            are covered.
+
+    Returns:
+        The checksum, or None if there is no tensor to cover.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import fingerprint
+        >>> fingerprint({"x": torch.ones(3)}) == fingerprint(torch.ones(3)) != fingerprint(torch.zeros(3))
+        True
     """
     checksum = None
     for tensor in tensors_in(value):

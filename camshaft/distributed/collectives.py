@@ -40,7 +40,27 @@ def _sums(layout: Layout, rows: bytearray) -> list[float]:
 
 
 def gather_json(layout: Layout, value: Any, purpose: str = "control") -> list[Any]:
-    """Every rank's value, in rank order. One collective, or two if some value is long."""
+    """Give every rank a small value from each rank.
+
+    All ranks must call it. The values travel as JSON through the host, so nothing is pickled and nothing waits for
+    a GPU. It takes one collective, or two if some rank's value is longer than about 2 kB.
+
+    Args:
+        layout: The run's `state.layout`.
+        value: Anything that JSON can hold. On several ranks, a tuple comes back as a list and a dict's keys as text.
+        purpose: The name of the process group to use. A background thread needs a name of its own, so that its
+            collectives do not mix with those of the training. All ranks make a name's group at its first use.
+
+    Returns:
+        The values of all ranks, in rank order.
+
+    Examples:
+        >>> from camshaft import State
+        >>> from camshaft.kit import gather_json
+        >>> layout = State().layout  # in a handler, engine.state.layout
+        >>> gather_json(layout, {"rank": layout.rank})
+        [{'rank': 0}]
+    """
     if layout.world_size == 1:
         return [value]
     text, capacity = json.dumps(value).encode(), _FIRST_ROUND_BYTES
@@ -105,7 +125,26 @@ def _reporting_busy(layout: Layout, purpose: str) -> Iterator[None]:
 
 
 def copy_from_first_rank(layout: Layout, tensors: Iterable[Tensor]) -> None:
-    """Overwrite each rank's tensors with the first rank's, in a few large collectives."""
+    """Overwrite each rank's tensors with those of the first rank, in a few large collectives.
+
+    All ranks must call it, with tensors of the same shapes and types in the same order. It needs a process group,
+    so do not call it in a run of one process.
+
+    Args:
+        layout: The run's `state.layout`.
+        tensors: The tensors, which are changed in place.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import State
+        >>> from camshaft.kit import copy_from_first_rank
+        >>> layout = State().layout  # in a handler, engine.state.layout
+        >>> ranks = torch.tensor([layout.rank])
+        >>> if layout.world_size > 1:
+        ...     copy_from_first_rank(layout, [ranks])
+        >>> ranks
+        tensor([0])
+    """
 
     def broadcast(flat: Tensor) -> None:
         if not flat.is_cpu:
@@ -118,7 +157,24 @@ def copy_from_first_rank(layout: Layout, tensors: Iterable[Tensor]) -> None:
 
 
 def average_over_ranks(tensors: Iterable[Tensor], group: dist.ProcessGroup | None = None) -> None:
-    """Replace each tensor by its mean over the ranks of a group, by default all, in a few large collectives."""
+    """Replace each tensor by its mean over the ranks, in a few large collectives.
+
+    All ranks of the group must call it, with tensors of the same shapes and types in the same order. It needs a
+    process group, so do not call it in a run of one process.
+
+    Args:
+        tensors: Floating-point or complex tensors, which are changed in place.
+        group: The ranks to average over. By default they are all ranks.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import average_over_ranks, launch
+        >>> usage = torch.tensor([0.25, 0.75])
+        >>> if launch().world_size > 1:
+        ...     average_over_ranks([usage])
+        >>> usage
+        tensor([0.2500, 0.7500])
+    """
 
     def reduce(flat: Tensor) -> None:
         dist.all_reduce(flat.div_(dist.get_world_size(group)), group=group)

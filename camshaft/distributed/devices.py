@@ -19,6 +19,24 @@ def available_devices() -> list[str]:
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
+    """Turn the name of a device into the device that this rank should use.
+
+    Args:
+        device: "auto", "cpu", "cuda", "cuda:N" or "mps". "auto" is CUDA if there is a GPU, else MPS if that is
+            available and there is only one rank, else the CPU. "cuda" is the GPU of this process's local rank. In
+            one process, or where SLURM shows each task only its own GPU, it is the current GPU.
+
+    Returns:
+        The device. A CUDA device has its index.
+
+    Raises:
+        ValueError: The device is unknown or not available, or this rank has no GPU of its own.
+
+    Examples:
+        >>> from camshaft.kit import resolve_device
+        >>> resolve_device("cpu")
+        device(type='cpu')
+    """
     name, choices, place = str(device), available_devices(), launch()
     if name not in choices:
         problem = "is not available here" if re.fullmatch(r"cuda(:\d+)?|mps", name) else "is unknown"
@@ -41,6 +59,21 @@ def _bound_by_slurm() -> bool:
 
 
 def has_bf16(device: torch.device) -> bool:
+    """Return whether a device is an accelerator with native bfloat16.
+
+    Args:
+        device: The device.
+
+    Returns:
+        True for a CUDA device of compute capability 8 or more, and for MPS from macOS 14 on. False for a CPU,
+        although torch can compute in bfloat16 there.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import has_bf16
+        >>> has_bf16(torch.device("cpu"))
+        False
+    """
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8  # older cards only emulate it
     return device.type == "mps" and bool(torch.backends.mps.is_macos_or_newer(14, 0))

@@ -27,7 +27,18 @@ class Launch(NamedTuple):
 
 
 def launch() -> Launch:
-    """This process's place in the job, known before any group is joined."""
+    """Return this process's place among the ranks. It starts nothing, and works before a run has begun.
+
+    The place is read from the process group if there is one, and otherwise from the variables of torchrun or SLURM.
+
+    Returns:
+        A named tuple of `rank`, `world_size`, `local_rank` and `local_size`. The last two count within this machine.
+
+    Examples:
+        >>> from camshaft.kit import launch
+        >>> launch()
+        Launch(rank=0, world_size=1, local_rank=0, local_size=1)
+    """
     found = _from_environment()
     if not joined():
         return found

@@ -12,7 +12,20 @@ Box = list[tuple[int, int]]
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """This rank's part, sharing its memory."""
+    """Return this rank's part of a tensor that may be sharded.
+
+    Args:
+        tensor: A plain tensor, or a `DTensor` such as a parameter under `Shard` or `TensorParallel`.
+
+    Returns:
+        A plain tensor as it is. For a `DTensor`, this rank's part, which shares its memory and records no gradient.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import local_part
+        >>> sum(local_part(parameter).numel() for parameter in torch.nn.Linear(4, 2).parameters())
+        10
+    """
     if not isinstance(tensor, DTensor):
         return tensor
     with torch.no_grad():
@@ -72,5 +85,23 @@ def like(part: Tensor, template: DTensor) -> DTensor:
 
 
 def shard_like(whole: Tensor, template: DTensor) -> DTensor:
-    """Return a whole tensor cut as `template` is, with no communication."""
+    """Cut a whole tensor in the way that a sharded one is cut, with no communication.
+
+    Args:
+        whole: A plain tensor of the template's full shape, with the same values on all ranks.
+        template: A `DTensor`, such as a parameter under `Shard` or `TensorParallel`.
+
+    Returns:
+        A `DTensor` with the template's placements and device, which holds a copy of this rank's part of `whole`.
+
+    Examples:
+        >>> import torch
+        >>> from torch.distributed.tensor import DTensor
+        >>> from camshaft.kit import shard_like
+        >>> def assign(weight, whole):
+        ...     weight.detach().copy_(shard_like(whole, weight) if isinstance(weight, DTensor) else whole)
+        >>> assign(weight := torch.zeros(2), torch.ones(2))
+        >>> weight
+        tensor([1., 1.])
+    """
     return like(whole[tuple(slice(*span) for span in local_box(template))].clone(), template)

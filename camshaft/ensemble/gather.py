@@ -10,10 +10,17 @@ from torch.autograd.function import once_differentiable
 
 
 class Gather(torch.autograd.Function):
-    """`Gather.apply(tensor, dim, group, sizes)`: all ranks' tensors, joined along `dim` in rank order.
+    """The autograd function behind `gather_tensor`, called as `Gather.apply(tensor, dim, group, sizes)`.
 
-    Every rank's loss depends on this rank's part, so its gradient is the sum over the ranks. A
-    backward pass that only slices would lose all terms but one.
+    Every rank's loss depends on this rank's part of the result, so the part's gradient is the sum over the ranks.
+    A backward pass that only sliced this rank's gradient would lose the other ranks' terms. The function can be
+    differentiated once.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.ensemble import Gather
+        >>> Gather.apply(torch.ones(2, 3), 1).shape  # on two ranks it would be [2, 6]
+        torch.Size([2, 3])
     """
 
     @staticmethod
@@ -50,10 +57,29 @@ def gather_tensor(
     *,
     sizes: Sequence[int] | None = None,
 ) -> Tensor:
-    """All ranks' tensors joined along `dim`, differentiably. In one process it is `tensor` itself.
+    """Join the tensors of all ranks in rank order, so that gradients flow back to each rank.
 
-    The data travels in one collective each way. Ranks may differ along `dim`, so they first
-    exchange their sizes, unless you pass `sizes`.
+    Use it for a loss that needs the outputs of all ranks, such as a contrastive loss. All ranks of the group must
+    call it. The backward pass sums the gradients over the ranks. The data travels in one collective each way.
+
+    Args:
+        tensor: This rank's part. The ranks' parts may differ in size along `dim`, and only there.
+        dim: The axis along which the parts are joined.
+        group: The ranks whose parts are joined. By default they are all ranks.
+        sizes: Each rank's size along `dim`. Without them, a further small collective exchanges the sizes first.
+
+    Returns:
+        The joined tensor. In one process it is `tensor` itself.
+
+    Raises:
+        ValueError: The parts differ along another axis, or `sizes` does not match them.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.ensemble import gather_tensor
+        >>> embeddings = torch.ones(8, 16, requires_grad=True)
+        >>> (embeddings @ gather_tensor(embeddings).T).shape  # on two ranks it would be [8, 16]
+        torch.Size([8, 8])
     """
     if _is_alone(group):
         return tensor

@@ -42,11 +42,7 @@ def _unchanged(output: Any) -> Any:
 
 
 class _EnsembleMetric(Metric):
-    """Weighted means over all points of `(ensemble, target)` pairs.
-
-    `member_dim`, `weights`, `mask` and `ignore_nan` are as for `crps`. `output_transform` is
-    ignite's, and `device` is where the sums are kept.
-    """
+    """Weighted means over all points of `(ensemble, target)` pairs."""
 
     _state_dict_all_req_keys: tuple[str, ...] = ("_sums",)
 
@@ -119,7 +115,29 @@ def _sum_each(weight: Tensor, *terms: Tensor) -> Tensor:
 
 
 class CRPS(_EnsembleMetric):
-    """The mean CRPS: fair at `alpha=1`, the kernel score at 0."""
+    """The mean continuous ranked probability score over a data set, as an ignite metric. `crps` has the formula.
+
+    Like the other ensemble metrics, it takes `(ensemble, target)` pairs, keeps float64 sums and returns a ratio of
+    them. So the result is the same for any split over batches and ranks. That also holds when a rank gets no batch,
+    and when every rank of an ensemble group scores the same gathered batch.
+
+    Every rank must call `compute()`. It raises ignite's `NotComputableError` if no point was scored.
+
+    Args:
+        alpha: 1 for the fair score, 0 for the kernel score, or a value between them, as for `crps`.
+        **options: `member_dim`, `weights`, `mask`, `ignore_nan`, `output_transform` and `device`, as for `RMSE`.
+
+    Raises:
+        ValueError: `alpha` is not between 0 and 1, or a weight is negative or not finite.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.ensemble import CRPS
+        >>> metric = CRPS()
+        >>> metric.update((torch.tensor([[1.0, 3.0]]), torch.tensor([0.0])))
+        >>> metric.compute()
+        1.0
+    """
 
     def __init__(self, *, alpha: float = 1.0, **options: Unpack[_Options]) -> None:
         check_alpha(alpha)
@@ -134,7 +152,29 @@ class CRPS(_EnsembleMetric):
 
 
 class RMSE(_EnsembleMetric):
-    """The root mean squared error of the ensemble mean."""
+    """The root mean squared error of the ensemble's mean.
+
+    It is an ignite metric of `(ensemble, target)` pairs, and is exact over batches and ranks as `CRPS` is.
+
+    Args:
+        member_dim: The ensemble's axis of members.
+        weights: A weight of at least 0 for each point, broadcast against the target. Their scale does not matter.
+        mask: True where a point is scored, broadcast against the target.
+        ignore_nan: Leave out the points whose target is NaN.
+        output_transform: Given the engine's output, returns `(ensemble, target)`, as for any ignite metric.
+        device: Where the sums are kept.
+
+    Raises:
+        ValueError: A weight is negative or not finite.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.ensemble import RMSE
+        >>> metric = RMSE()
+        >>> metric.update((torch.tensor([[1.0, 3.0]]), torch.tensor([0.0])))
+        >>> metric.compute()
+        2.0
+    """
 
     def _weighted_sums(self, ensemble: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         return _sum_each(weight, (ensemble.mean(0) - target).square())
@@ -144,7 +184,29 @@ class RMSE(_EnsembleMetric):
 
 
 class MAE(_EnsembleMetric):
-    """The mean absolute error of the ensemble mean."""
+    """The mean absolute error of the ensemble's mean.
+
+    It is an ignite metric of `(ensemble, target)` pairs, and is exact over batches and ranks as `CRPS` is.
+
+    Args:
+        member_dim: The ensemble's axis of members.
+        weights: A weight of at least 0 for each point, broadcast against the target. Their scale does not matter.
+        mask: True where a point is scored, broadcast against the target.
+        ignore_nan: Leave out the points whose target is NaN.
+        output_transform: Given the engine's output, returns `(ensemble, target)`, as for any ignite metric.
+        device: Where the sums are kept.
+
+    Raises:
+        ValueError: A weight is negative or not finite.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.ensemble import MAE
+        >>> metric = MAE(ignore_nan=True)
+        >>> metric.update((torch.tensor([[1.0, 3.0], [5.0, 5.0]]), torch.tensor([0.0, torch.nan])))
+        >>> metric.compute()
+        2.0
+    """
 
     def _weighted_sums(self, ensemble: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         return _sum_each(weight, (ensemble.mean(0) - target).abs())
@@ -154,10 +216,23 @@ class MAE(_EnsembleMetric):
 
 
 class AnomalyCorrelation(_EnsembleMetric):
-    """The uncentred correlation of the ensemble mean's and the target's departures from climatology.
+    """The correlation between the forecast's and the target's departures from climatology.
 
-    `climatology` is broadcast against the target. Where it changes from sample to sample, subtract
-    it in `output_transform` and pass 0. All points of all samples are pooled.
+    The forecast is the ensemble's mean. The correlation is uncentred, and pools all points of all samples.
+    It is an ignite metric of `(ensemble, target)` pairs, and is exact over batches and ranks as `CRPS` is.
+
+    Args:
+        climatology: The normal value at each point, broadcast against the target. If it changes from sample to
+            sample, subtract it in `output_transform` and pass 0 here.
+        **options: `member_dim`, `weights`, `mask`, `ignore_nan`, `output_transform` and `device`, as for `RMSE`.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.ensemble import AnomalyCorrelation
+        >>> metric = AnomalyCorrelation(10.0)
+        >>> metric.update((torch.tensor([[11.0, 13.0], [8.0, 8.0]]), torch.tensor([11.0, 9.0])))
+        >>> metric.compute()
+        1.0
     """
 
     def __init__(self, climatology: Tensor | float, **options: Unpack[_Options]) -> None:
@@ -176,7 +251,31 @@ class AnomalyCorrelation(_EnsembleMetric):
 
 
 class SpreadSkill(_EnsembleMetric):
-    """The ensemble's spread over the RMSE of its mean: 1 if calibrated, less if overconfident."""
+    """The ensemble's spread divided by the RMSE of its mean.
+
+    The ratio is 1 for a calibrated ensemble of any size, and less for an overconfident one. With M members, the
+    spread is `sqrt((M + 1) / M * mean unbiased variance)`, so it needs at least two members.
+    It is an ignite metric of `(ensemble, target)` pairs, and is exact over batches and ranks as `CRPS` is.
+
+    Args:
+        member_dim: The ensemble's axis of members.
+        weights: A weight of at least 0 for each point, broadcast against the target. Their scale does not matter.
+        mask: True where a point is scored, broadcast against the target.
+        ignore_nan: Leave out the points whose target is NaN.
+        output_transform: Given the engine's output, returns `(ensemble, target)`, as for any ignite metric.
+        device: Where the sums are kept.
+
+    Raises:
+        ValueError: A weight is negative or not finite.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.ensemble import SpreadSkill
+        >>> metric = SpreadSkill()
+        >>> metric.update((torch.tensor([[1.0, 3.0]]), torch.tensor([0.0])))
+        >>> metric.compute()
+        0.866...
+    """
 
     def _weighted_sums(self, ensemble: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         members = len(ensemble)
@@ -196,10 +295,28 @@ class SpreadSkill(_EnsembleMetric):
 
 
 class RankHistogram(_EnsembleMetric):
-    """How often the target has 0, 1, ... M members below it: M + 1 frequencies that sum to 1.
+    """How often 0, 1, ... M of an ensemble's M members lie below the target.
 
-    A target that ties with members takes a random one of the tied ranks. The draws come from
-    `seed`, and leave torch's global generator alone.
+    The result is a tensor of M + 1 frequencies that sum to 1. It is flat for a calibrated ensemble, and high at
+    both ends for an overconfident one. Every batch must have the same number of members.
+
+    A target that ties with members takes one of the tied ranks at random. Apart from those draws, this ignite
+    metric is exact over batches and ranks as `CRPS` is.
+
+    Args:
+        seed: The seed of the draws for ties. They do not use torch's global generator.
+        **options: `member_dim`, `weights`, `mask`, `ignore_nan`, `output_transform` and `device`, as for `RMSE`.
+
+    Raises:
+        ValueError: `seed` is not a whole number of at least 0, or a weight is negative or not finite.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.ensemble import RankHistogram
+        >>> metric = RankHistogram()
+        >>> metric.update((torch.tensor([[1.0, 3.0], [1.0, 3.0]]), torch.tensor([0.0, 2.0])))
+        >>> metric.compute()
+        tensor([0.5000, 0.5000, 0.0000], dtype=torch.float64)
     """
 
     _state_dict_all_req_keys = ("_sums", "_batches")

@@ -71,21 +71,45 @@ def member_noise(
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
 ) -> Tensor:
-    """Return standard normal noise that is the same however the ensemble's members are spread over ranks.
+    """Return standard normal noise that is the same however an ensemble's members are spread over ranks.
 
-    Call it in the model's forward pass, in place of `torch.randn`. With `EnsembleGather` attached, each member's
-    noise follows from the run's `Seed`, the step, the sample, the member, and the number of calls so far for the
-    batch. A window that is repeated, as by LBFGS, gets the same noise again. Anywhere else it is `torch.randn`.
+    Call it in the model's forward pass, in place of `torch.randn`. One rank with four members then equals two ranks
+    with two members each, in training, validation and forecasts. It needs `EnsembleGather`, even in one process.
+    Without that handler it is `torch.randn`.
+
+    A member's noise follows from the run's `Seed`, the step, the sample and the member. Each further call for the
+    same batch gives other noise, so every lead of a rollout has its own. A pass that activation checkpointing
+    recomputes gets the same noise again. So does a window that a step repeats, as LBFGS and SAM do. In an adopted
+    step function each call gives new noise, also within a closure.
+
+    Every validation has the same noise, so its scores differ only through the weights. For a forecast with other
+    members, give `predict` another `Seed`.
 
     Args:
         shape: `[batch, members, ...]`, or `[batch * k, ...]` with `EnsembleGather(repeat=k)`.
-        samples: an id for each sample, such as its index or its start time. With ids, the noise is also the same
-            for any batch size and any number of data-parallel groups. By default a sample's id is its place.
-        dtype: as for `torch.randn`.
-        device: as for `torch.randn`. Each kind of device has its own random numbers.
+        samples: An id for each sample, such as its index or its start time. With ids, the noise is also the same
+            for any batch size, accumulation and number of data-parallel groups. Ids on a GPU are read back at each
+            call. By default a sample is known by its place among the step's batches.
+        dtype: As for `torch.randn`.
+        device: As for `torch.randn`. Each kind of device has its own random numbers.
 
-    >>> member_noise((2, 4, 3)).shape
-    torch.Size([2, 4, 3])
+    Returns:
+        The noise, of the given shape.
+
+    Raises:
+        ValueError: Under `EnsembleGather`, the shape is not as above, or `samples` has the wrong length.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import predict
+        >>> from camshaft.ensemble import member_noise
+        >>> from camshaft.handlers import EnsembleGather
+        >>> class Noisy(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return x + member_noise(x.shape)
+        >>> two, four = (predict(Noisy(), [torch.zeros(3, 5)], handlers=[EnsembleGather(repeat=k)]) for k in (2, 4))
+        >>> torch.equal(two, four[:, :2])
+        True
     """
     draw = torch.compiler.disable(_draw) if torch.compiler.is_compiling() else _draw
     noise: Tensor = draw(shape, samples, dtype, device)

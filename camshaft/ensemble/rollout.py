@@ -16,24 +16,50 @@ Unpack = Callable[[Any], tuple[Any, Any]]
 
 
 class RolloutStep(TrainStep):
-    """A process function for autoregressive forecasts. One rollout is one batch of the window.
+    """A step that trains a forecast model on its own forecasts. Every handler works with it.
 
-    At each lead the model is called on the inputs, and its prediction leads to the next inputs. The loss is the
-    mean over all targets at `leads`. Validation reports every lead in its targets as `valid/lead_<n>/...`, and
-    their plain mean as usual, whatever `leads` and `lead_weights` are.
+    A rollout calls the model once for each lead time, or lead, counted from 1. The prediction of one lead gives the
+    inputs of the next. The loss is the mean over all targets at the chosen `leads`.
+
+    One rollout counts as one batch of the window, but the forward and backward events fire at each lead. So augment
+    a batch on `ITERATION_STARTED`, and not on `FORWARD_STARTED`.
+
+    Validation reports each lead of its targets as `valid/lead_<n>/...`, and their plain mean as `valid/...`,
+    whatever `leads` and `lead_weights` are.
 
     Args:
-        loss_fn: `loss_fn(prediction, target)` scores one lead.
-        advance: `advance(inputs, prediction, batch, lead)` makes the next inputs. By default they are the
-            prediction. It sees only this rank's members, so each stays its own trajectory.
-        leads: the leads that have a loss, counted from 1, and by default all. For a curriculum, pass a function of
-            the number of updates made so far. It returns such a list, or n for the first n leads.
-        through_time: backpropagate through the whole rollout. By default the inputs are detached between leads,
-            so that memory stays flat.
-        unpack: `unpack(batch)` returns the first inputs, and the targets as `[batch, leads, ...]`. By default they
-            are the batch's first two items.
-        lead_weights: a weight for each lead from the first on, or a function of the lead. The weights of the leads
-            that have a loss are scaled to a mean of 1.
+        model: Called as `model(inputs)` to advance by one lead.
+        optimizer: An optimizer, or a list of them.
+        loss_fn: Called as `loss_fn(prediction, target)` to score one lead.
+        advance: Called as `advance(inputs, prediction, batch, lead)` with the prediction of `lead`. It returns the
+            next inputs, so it can keep a history, add forcing or clamp values. By default the next inputs are the
+            prediction. It sees only this rank's members, so each member stays its own trajectory.
+        leads: The leads that have a loss, such as `[1, 4]`. By default all have one. For a curriculum, pass a
+            function of the number of updates made so far, which returns a list of leads, or n for the first n:
+            `lambda step: min(1 + step // 1000, 4)`. A resumed run goes on with the same leads.
+        through_time: Backpropagate through the whole rollout. By default the inputs are detached between leads, so
+            memory does not grow with the rollout's length.
+        unpack: Called as `unpack(batch)`. It returns the first inputs, and the targets as `[batch, leads, ...]`.
+            By default these are the batch's first two items.
+        lead_weights: A weight for each lead from the first on, or a function of the lead. The weights of the leads
+            that have a loss are scaled to a mean of 1, so the loss keeps its size as a curriculum goes on.
+            `train/loss` and its terms are weighted too.
+
+    Raises:
+        ValueError: `leads` has anything but whole numbers from 1 on, or `lead_weights` are negative or all 0.
+        TypeError: `through_time` is not True or False.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine
+        >>> from camshaft.ensemble import RolloutStep
+        >>> from camshaft.handlers import Validate
+        >>> model = torch.nn.Linear(3, 3)
+        >>> step = RolloutStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss())
+        >>> batches = [(torch.randn(8, 3), torch.randn(8, 2, 3))]  # the targets have two leads
+        >>> state = Engine(step).attach(Validate(batches)).run(batches)
+        >>> sorted(name for name in state.metrics if name.startswith("valid/"))
+        ['valid/lead_1/loss', 'valid/lead_2/loss', 'valid/loss']
     """
 
     def __init__(
@@ -57,7 +83,14 @@ class RolloutStep(TrainStep):
         self.lead_weights = lead_weights if lead_weights is None or callable(lead_weights) else _weights(lead_weights)
 
     def forecast(self, leads: int | Sequence[int]) -> "Forecast":
-        """Return this step's rollout as a `forward` for `predict` or `evaluate`. `leads` is as for `Forecast`."""
+        """Return this step's rollout, to pass as the `forward` of `predict` or `evaluate`.
+
+        Args:
+            leads: n for the first n leads, or a list of the leads to keep.
+
+        Returns:
+            A `Forecast` with this step's `advance` and `unpack`.
+        """
         return Forecast(leads, advance=self.advance, unpack=None if self.unpack is _first_two else self.unpack)
 
     def train_batch(self, passes: Passes, batch: Any) -> None:
@@ -98,21 +131,29 @@ class RolloutStep(TrainStep):
 
 
 class Forecast:
-    """A rollout, to pass as the `forward` of `predict` or `evaluate`. It needs no optimizer.
+    """A rollout to pass as the `forward` of `predict` or `evaluate`. It needs no optimizer.
 
-    `predict` needs no targets, and returns `[samples, leads, ...]`. With `EnsembleGather` that is
-    `[samples, leads, members, ...]`. `evaluate` reports each lead as `lead_<n>/...`, and their mean.
+    `predict` needs no targets, and returns `[samples, leads, ...]`. With `EnsembleGather` it returns
+    `[samples, leads, members, ...]`. `evaluate` reports each lead as `lead_<n>/...`, and the mean over the leads.
 
     Args:
-        leads: n for the first n leads, or a list of those to keep.
-        advance: as for `RolloutStep`.
-        unpack: `unpack(batch)` returns the first inputs and the targets, which may be None for `predict`. By default
-            they are a tuple's first two items, and `predict` also takes a batch that is the inputs.
+        leads: n for the first n leads, or a list of the leads to keep, counted from 1.
+        advance: Called as `advance(inputs, prediction, batch, lead)` to make the next inputs, as for `RolloutStep`.
+            By default the next inputs are the prediction.
+        unpack: Called as `unpack(batch)`. It returns the first inputs and the targets, which may be None for
+            `predict`. By default these are the first two items of a tuple or list. `predict` takes any other
+            batch as the inputs.
 
-    >>> from camshaft import predict
-    >>> doubled = Forecast(3, advance=lambda inputs, prediction, batch, lead: 2 * prediction)
-    >>> predict(nn.Identity(), [torch.tensor([1.0, 10.0])], forward=doubled).tolist()
-    [[1.0, 2.0, 4.0], [10.0, 20.0, 40.0]]
+    Raises:
+        ValueError: `leads` is neither a whole number of at least 1 nor a list of such numbers.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import predict
+        >>> from camshaft.ensemble import Forecast
+        >>> doubled = Forecast(3, advance=lambda inputs, prediction, batch, lead: 2 * prediction)
+        >>> predict(torch.nn.Identity(), [torch.tensor([1.0, 10.0])], forward=doubled).tolist()
+        [[1.0, 2.0, 4.0], [10.0, 20.0, 40.0]]
     """
 
     def __init__(

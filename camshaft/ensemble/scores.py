@@ -30,22 +30,47 @@ def crps(
     ignore_nan: bool = False,
     reduction: Literal["mean", "none"] = "mean",
 ) -> Tensor:
-    """The CRPS of `ensemble` against `target`, in the target's units and at least float32.
+    """Return the continuous ranked probability score (CRPS) of an ensemble. Lower is better.
+
+    For M members `x` and a target `y`, the score at one point is
+
+        mean |x_i - y| - (alpha / (2 M (M - 1)) + (1 - alpha) / (2 M^2)) * sum_ij |x_i - x_j|
+
+    A point that is left out or has weight 0 gets no gradient, even if it holds NaN. Any other NaN or infinity makes
+    both the mean and its gradient NaN, so that loss scaling sees an overflow. Tied members get equal gradients.
+
+    The score is computed in at least float32, after subtracting the target. So it adds no error to bf16 or fp16
+    values near 280 K. But bf16 itself stores such values in steps of 2 K, so let the model predict anomalies.
+
+    The backward pass keeps one tensor of the ensemble's size. Up to 128 members are ranked by counting comparisons,
+    and more by sorting. That threshold suits a CPU, and has not been tuned on a GPU.
 
     Args:
-        ensemble: shaped like `target`, with the members along one more axis, `member_dim`.
-        alpha: 1 is the fair score, 0 the kernel score, and 0.95 the usual almost-fair score.
-        weights: non-negative and broadcast against `target`. Multiply latitude and
-            per-variable weights together; their scale does not matter.
-        mask: broadcast against `target`; True where a point is scored.
-        ignore_nan: also leave out the points whose target is NaN.
-        reduction: "mean" is the weighted mean, which is 0 if every point is left out. "none" is
-            each point's score times its weight.
+        ensemble: The members. It has the target's shape with one more axis, by default `[batch, members, ...]`.
+        target: What was observed, as `[batch, ...]`. It is never broadcast against the ensemble.
+        alpha: 1 gives the fair score, whose expectation does not depend on the number of members. 0 gives the
+            kernel score, which rewards too little spread in a small ensemble. 0.95 is the usual almost-fair score.
+            Only 0 accepts a single member.
+        member_dim: The ensemble's axis of members.
+        weights: A weight of at least 0 for each point, broadcast against the target. Their scale does not change
+            the mean. To weight by latitude and by variable, multiply the two tensors.
+        mask: True where a point is scored, broadcast against the target.
+        ignore_nan: Leave out the points whose target is NaN.
+        reduction: "mean" for the weighted mean over the points, or "none" for each point's score times its weight.
 
-    A point that is left out or has weight 0 gets no gradient, even if it holds NaN.
+    Returns:
+        The score in the target's units. If every point is left out, the mean is 0 and has a zero gradient.
 
-    >>> crps(torch.tensor([[1.0, 3.0]]), torch.tensor([0.0]), alpha=0)
-    tensor(1.5000)
+    Raises:
+        ValueError: The shapes do not fit, an option is out of range, or there is one member and `alpha` is not 0.
+        TypeError: The ensemble or the target is not a tensor.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.ensemble import crps
+        >>> ensemble, target = torch.tensor([[1.0, 3.0]]), torch.tensor([0.0])
+        >>> crps(ensemble, target), crps(ensemble, target, alpha=0)
+        (tensor(1.), tensor(1.5000))
     """
     check_choice("reduction", reduction, ["mean", "none"])
     check_options(member_dim, ignore_nan)
@@ -65,10 +90,29 @@ def crps(
 
 
 class CRPSLoss(nn.Module):
-    """`crps` as a loss for `[batch, members, ...]` predictions; see there for the options.
+    """The mean CRPS as a loss module, called as `loss_fn(ensemble, target)`. `crps` has the formula.
 
-    `weights` and `mask` are the same for every sample. To leave out points that differ from
-    sample to sample, set their targets to NaN and pass `ignore_nan=True`.
+    The weights and the mask are the same for every sample. They are a buffer, which moves with the module and is
+    not saved in checkpoints. To leave out points that differ from sample to sample, set their targets to NaN and
+    pass `ignore_nan=True`.
+
+    Args:
+        alpha: 1 for the fair score, 0 for the kernel score, or a value between them, as for `crps`.
+        member_dim: The ensemble's axis of members.
+        weights: A weight of at least 0 for each point, broadcast against the target. Their scale does not matter.
+        mask: True where a point is scored, broadcast against the target.
+        ignore_nan: Leave out the points whose target is NaN.
+
+    Raises:
+        ValueError: `alpha` is not between 0 and 1, or a weight is negative or not finite.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.ensemble import CRPSLoss
+        >>> loss_fn = CRPSLoss(ignore_nan=True)
+        >>> ensemble, target = torch.tensor([[1.0, 3.0], [5.0, 7.0]]), torch.tensor([0.0, torch.nan])
+        >>> float(loss_fn(ensemble, target)), float(loss_fn.count_targets(target))
+        (1.0, 1.0)
     """
 
     weights: Tensor | None
@@ -104,7 +148,16 @@ class CRPSLoss(nn.Module):
         )
 
     def count_targets(self, target: Tensor) -> float | Tensor:
-        """The total weight that the mean is over: a tensor only with `ignore_nan`."""
+        """Return the total weight that the loss is a mean over.
+
+        The engine weights accumulated batches and ranks by it, so splitting a batch does not change the update.
+
+        Args:
+            target: A batch's target.
+
+        Returns:
+            A Python number, or with `ignore_nan` a tensor.
+        """
         if not self.ignore_nan:
             return self._mean_weight * target.numel()
         dtype = torch.float32 if target.is_mps else torch.float64
@@ -117,10 +170,23 @@ class CRPSLoss(nn.Module):
 
 
 def latitude_weights(latitudes: Tensor | ArrayLike) -> Tensor:
-    """The relative area of each row of a regular grid, given in degrees, with a mean of 1.
+    """Return the relative area of each row of a regular latitude-longitude grid.
 
-    The shape is `[latitudes, 1]`, to broadcast against `[..., latitude, longitude]`. The dtype
-    is that of a floating-point tensor, and otherwise torch's default.
+    Args:
+        latitudes: The latitude of each row, in degrees.
+
+    Returns:
+        The cosines of the latitudes, scaled to a mean of 1. The shape is `[latitudes, 1]`, which broadcasts against
+        `[..., latitude, longitude]`. Squeeze it for a flat list of points. The dtype is that of `latitudes` if that
+        is a floating-point tensor, and otherwise torch's default.
+
+    Raises:
+        ValueError: `latitudes` is empty, has more than one axis, or has a value outside -90 to 90.
+
+    Examples:
+        >>> from camshaft.ensemble import latitude_weights
+        >>> latitude_weights([60, 0, -60])
+        tensor([[0.7500], [1.5000], [0.7500]])
     """
     # The copy is for numpy views that run backwards, which torch refuses.
     degrees = latitudes if isinstance(latitudes, Tensor) else torch.from_numpy(np.array(latitudes))

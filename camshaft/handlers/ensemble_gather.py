@@ -23,15 +23,40 @@ from camshaft.kit import (
 
 
 class EnsembleGather(Handler):
-    """Join the `[batch, members, ...]` predictions of a group of `ranks` (default: all) before the loss.
+    """Spread an ensemble's members over ranks, and join them before the loss.
 
-    It works in training, validation, `evaluate` and `predict`. To train, attach `GradientSync` or
-    `Shard` too. It also tells `member_noise` which members this rank makes.
+    The model returns `[batch, members, ...]`, and the loss sees the members of all ranks in the group. The update
+    equals that of one process that makes them all. The handler works in training, validation, `evaluate` and
+    `predict`. Ranks may have different numbers of members, but each rank must keep its number.
+
+    To train on several ranks, attach `GradientSync` or `Shard` too. If the model draws from torch's global
+    generator, also attach `Seed`, so that each rank draws other noise. The handler tells `member_noise` which
+    members this rank makes, so attach it in one process too if the model calls that.
+
+    The first batch is checked. Different targets within a group are an error. Identical members on all ranks are an
+    error in training if the ranks have the same random state, and otherwise a warning.
 
     Args:
-        ranks: the size of a group. Further groups are data-parallel.
-        repeat: for a model that makes one member a call. Each sample is repeated this many times on
-            each rank, and the `[batch * repeat, ...]` prediction becomes that many members.
+        ranks: How many ranks make one ensemble. By default all do. With more ranks than this, the groups are
+            data-parallel. `Loader` gives the ranks of a group the same batch.
+        repeat: The number of members on each rank, for a model that makes one member a call. Each sample of the
+            batch's tensors is repeated this many times, and the `[batch * repeat, ...]` prediction is reshaped to
+            `[batch, repeat, ...]`.
+        name: The handler's label in messages and params.
+
+    Raises:
+        ValueError: `ranks` or `repeat` is not a whole number of at least 1.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.ensemble import CRPSLoss
+        >>> from camshaft.handlers import EnsembleGather, GradientSync, Seed
+        >>> model = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(4, 2))
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), CRPSLoss()))
+        >>> engine = engine.attach(EnsembleGather(repeat=3), GradientSync(), Seed(0))
+        >>> engine.run([(torch.ones(8, 4), torch.ones(8, 2))]).output["y_pred"].shape
+        torch.Size([8, 3, 2])
     """
 
     needs = "model"

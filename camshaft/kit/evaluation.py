@@ -31,11 +31,30 @@ _FIRST_NOTICE_SECONDS, _MOST_SECONDS_BETWEEN_NOTICES = 10.0, 60.0
 
 @contextmanager
 def validating(run: Run) -> Iterator[dict[str, Any]]:
-    """Run a block as a validation: in eval mode, with no gradients, and between the validation's events.
+    """Run a block of code as a validation, without disturbing the training.
 
-    It yields a dict for the block's results, which are put in `state.metrics` before
-    VALIDATION_COMPLETED fires. What listeners put in `state.metrics` is then added to that dict.
-    Modes, weights and random states are left as they were found.
+    The block runs in eval mode and under `torch.no_grad()`, between `VALIDATION_STARTED` and `VALIDATION_COMPLETED`.
+    The model holds the weights that validation sees, such as those of `EMA`. Afterwards the modes, the weights and
+    the random generators are as they were. To have other handlers act on the results, pass the results to
+    `Run.report_validation` after the block.
+
+    Args:
+        run: The engine's `Run`.
+
+    Yields:
+        A dict for the block's results. They are put in `state.metrics` before `VALIDATION_COMPLETED` fires. What
+        listeners put in `state.metrics` during the validation is added to the dict when the block ends.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.kit import run_of, validating
+        >>> model = torch.nn.Linear(1, 1)
+        >>> run = run_of(Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss())))
+        >>> with validating(run) as results:
+        ...     results["was_training"] = model.training
+        >>> run.state.metrics["was_training"], model.training
+        (False, True)
     """
     results: dict[str, Any] = {}
     written: dict[str, Any] = {}
@@ -86,18 +105,38 @@ def scored_batches(
     max_batches: int | None = None,
     work: str = "validation",
 ) -> Iterator[tuple[str, Scored]]:
-    """Within `validating`: yield what the step's `evaluate_batch` makes of each of this rank's batches.
+    """Go through held-out data as `Validate` does, and yield the result of each of this rank's batches.
 
-    All ranks must call it. They go in step, and each sample is scored once. If that takes long, the first rank
-    shows its progress on standard error.
+    Iterate it within `validating`, on all ranks. The ranks go through the data together, and each sample is scored
+    once. If that takes more than ten seconds, the first rank shows its progress on standard error.
 
     Args:
-        forward: replaces the step's own.
-        loss_fn: replaces the step's own.
-        name: what messages call the data.
-        max_batches: end after this many batches of all ranks together, which take one each in turn.
-            Data that is the same on all ranks is dealt out for that.
-        work: what messages call the pass.
+        run: The engine's `Run`.
+        data: The batches, such as a `Loader`.
+        forward: A forward function to use in place of the step's own.
+        loss_fn: A loss function to use in place of the step's own.
+        name: What messages call the data.
+        max_batches: End after this many batches of all ranks together. The ranks take one each in turn, so data
+            that is the same on all ranks is dealt out among them.
+        work: What messages call the pass.
+
+    Yields:
+        The `(label, scored)` pairs of the step's `evaluate_batch`. `TrainStep` yields one for each batch, with the
+        label "". `RolloutStep` yields one for each lead.
+
+    Raises:
+        ValueError: No rank has a batch.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.kit import run_of, scored_batches, validating
+        >>> model = torch.nn.Linear(1, 1)
+        >>> run = run_of(Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss())))
+        >>> data = [(torch.ones(size, 1), torch.ones(size, 1)) for size in (4, 3)]
+        >>> with validating(run):
+        ...     print([int(scored.count) for label, scored in scored_batches(run, data)])
+        [4, 3]
     """
     controller, state, batches = prepare(run.engine), run.state, 0
     passes = Passes(controller, training=False)
@@ -144,7 +183,25 @@ class _Progress:
 
 
 def check_validation_data(data: Any, run: Run | None = None, *, name: str = "") -> None:
-    """Refuse data that cannot be validated on again and again. On STARTED, pass the run for further checks."""
+    """Refuse data that cannot be validated on again and again.
+
+    Call it in a validator's constructor. Call it again on `STARTED` with the run, for the checks that need one.
+
+    Args:
+        data: The validation's batches.
+        run: The engine's `Run`, once the run has started.
+        name: What messages call the data.
+
+    Raises:
+        ValueError: The data is a path, cannot be iterated, or can be iterated only once. With `run`, also if the
+            data is empty in a run of one process, or is the training's loader and allows only one pass at a time.
+
+    Examples:
+        >>> from camshaft.kit import check_validation_data
+        >>> check_validation_data(iter([1, 2]))
+        Traceback (most recent call last):
+        ValueError: Validation data is read many times. Pass a list or a DataLoader, not a one-shot iterator.
+    """
     if isinstance(data, str | os.PathLike):
         raise ValueError(f"{os.fspath(data)!r} is a name, not data. Read it into a dataset, and pass a loader of that.")
     if inspection.is_one_shot(data) or not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):

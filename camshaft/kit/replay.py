@@ -41,30 +41,39 @@ class Held(NamedTuple):
 
 
 class Replay:
-    """Holds a window's batches, random states and buffers, so that its passes can be made again and watched.
+    """Make a window's forward and backward passes a second time and watch them, with no effect on the run.
+
+    It holds copies of the window's batches, of the random states and of the model's buffers. `GuardNonFinite` uses
+    it to find the operation that made a NaN. Call `hold` before each batch. On `GRADIENTS_READY`, call `obstacle`,
+    and if there is none, `run`.
 
     Args:
-        run: the engine's `Run`.
-        most_bytes: how much of a window's batches to hold. A larger window cannot be replayed.
+        run: The engine's `Run`.
+        most_bytes: How many bytes of a window's batches to hold. A larger window cannot be replayed.
 
-    >>> from camshaft import Engine, TrainStep
-    >>> from camshaft.kit import run_of
-    >>> model, calls = nn.Linear(1, 1), []
-    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), nn.MSELoss()))
-    >>> replay = Replay(run_of(engine), most_bytes=2**20)
-    >>> def watch(function, args, kwargs):
-    ...     calls.append(function.__name__)
-    ...     return function(*args, **kwargs)
-    >>> _ = engine.add_event_handler(Events.STEP_STARTED, replay.hold)
-    >>> _ = engine.add_event_handler(Events.GRADIENTS_READY, lambda: replay.run(watch))
-    >>> engine.run([(torch.ones(1, 1), torch.ones(1, 1))]).step, "mse_loss" in calls
-    (1, True)
+    Attributes:
+        held: The window's batches so far. Each has `batch` (a copy, or None if there was no room), `iteration`,
+            `filler` and `indices`. The last is None, or a function that returns the samples' indices in a
+            `Loader`'s dataset.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, Events, TrainStep
+        >>> from camshaft.kit import Replay, run_of
+        >>> model, calls = torch.nn.Linear(1, 1), []
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> replay = Replay(run_of(engine), most_bytes=2**20)
+        >>> def watch(function, args, kwargs):
+        ...     calls.append(function.__name__)
+        ...     return function(*args, **kwargs)
+        >>> _ = engine.add_event_handler(Events.STEP_STARTED, replay.hold)
+        >>> _ = engine.add_event_handler(Events.GRADIENTS_READY, lambda: replay.run(watch))
+        >>> engine.run([(torch.ones(1, 1), torch.ones(1, 1))]).step, "mse_loss" in calls
+        (1, True)
     """
 
     def __init__(self, run: Run, *, most_bytes: float) -> None:
         self._run, self._controller, self._most_bytes = run, prepare(run.engine), most_bytes
-        #: The window's batches so far. Each has `batch`, `iteration`, `filler`, and `indices`, which is None or a
-        #: function that returns the samples' indices in a `Loader`'s dataset.
         self.held: list[Held] = []
         self._bytes = 0.0
         self._buffers = Buffers(run.modules)
@@ -72,7 +81,11 @@ class Replay:
         self._generators: list[Any] | None = None
 
     def hold(self) -> None:
-        """Call it just before the step gets each batch: late on STEP_STARTED, and for later ones ITERATION_STARTED."""
+        """Copy the current batch and the random states, just before the step gets the batch.
+
+        For a window's first batch, call it at a late phase of `STEP_STARTED`. That also lets go of the window
+        before. For each further batch, call it at a late phase of `ITERATION_STARTED`.
+        """
         state, batch, random = self._run.state, None, None
         if state.window.batches == 1:
             self.release()
@@ -106,7 +119,11 @@ class Replay:
         self.held, self._bytes = [], 0.0
 
     def obstacle(self) -> str | None:
-        """Return why the window cannot be replayed, or None. All ranks must call it, and get the same answer."""
+        """Return why the window cannot be replayed. All ranks must call it, and all get the same answer.
+
+        Returns:
+            Words for a message, such as "its batches are too large to hold", or None if `run` may be called.
+        """
         run, state = self._run, self._run.state
         if any(gather_json(state.layout, any(each.random is None for each in self.held))):
             return "its batches are too large to hold" if self._most_bytes else "the replay is turned off"
@@ -122,14 +139,20 @@ class Replay:
         return has_synced_norms or is_distributed(state.model) or state.layout.ensemble_size > 1
 
     def run(self, watch: Watch, begin: Callable[[Held], None] | None = None) -> bool:
-        """Make the passes again, uncompiled, and return whether the gradients came out finite.
+        """Make the window's passes again, without compilation.
 
-        All ranks must call it on GRADIENTS_READY, after Phase.NORMALIZE. The passes' events fire again. An adopted
-        step function is not called: the `forward` and `loss_fn` that `adopt` was given stand in for it.
+        All ranks must call it on `GRADIENTS_READY`, after `Phase.NORMALIZE`. The forward and backward events fire
+        again. An adopted step function is not called. The `forward` and `loss_fn` that were given to `adopt` stand
+        in for it.
 
         Args:
-            watch: makes each of the passes' calls of torch, as `watch(function, args, kwargs)`.
-            begin: is called before each batch, with a copy of it that the step then gets.
+            watch: Called as `watch(function, args, kwargs)` in place of each torch function that the passes call.
+                It must return `function(*args, **kwargs)`.
+            begin: Called before each batch, with the batch's entry of `held`. The entry has a new copy of the
+                batch, which the step then gets.
+
+        Returns:
+            Whether the gradients came out finite.
         """
         state, keeper, is_adopted = self._run.state, self._controller.keeper, self._run.step is None
         with self._leaving_no_trace(), torch.compiler.set_stance("force_eager"), torch.enable_grad():

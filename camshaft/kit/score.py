@@ -12,24 +12,60 @@ from camshaft.kit.run import Run
 
 
 class Scores(NamedTuple):
-    """What a validator's `offered_scores()` returns. One that stands for several validators returns a list."""
+    """A validator's description of what it reports, returned by its `offered_scores()`.
 
-    #: The metrics that it passes to `Run.report_validation`, such as "valid/loss", and its schedule if it knows that.
+    With it, handlers such as `EarlyStopping` can refuse a misspelt metric before the first step, and know when to
+    read a metric. A handler that stands for several validators returns a list of these.
+
+    Attributes:
+        names: The metrics that the validator passes to `Run.report_validation`, such as "valid/loss".
+        when: The validator's schedule, or None if that is unknown.
+        prefix: What its names begin with, such as "valid/". Give this if it may report names that it cannot list.
+        complete: With a prefix, True says that the validator itself reports only `names`, so that any other name
+            with the prefix would have to come from a listener.
+        on_check: A function that is called before the first step, with each metric that a handler may read after
+            this validator has run.
+        averaged: Which weights the validator measures where a handler such as `EMA` offers averaged ones. True is
+            the averaged weights and False the model's own. None is neither, as when only one of two averages is
+            applied.
+
+    Examples:
+        >>> from camshaft import Engine, Every, Handler
+        >>> from camshaft.kit import Score, Scores, run_of
+        >>> class Bleu(Handler):
+        ...     def offered_scores(self):
+        ...         return Scores(["bleu"], Every(steps=100))
+        >>> Score("bleu", "max").schedules(run_of(Engine(lambda engine, batch: None).attach(Bleu())))
+        [Every(steps=100)]
+    """
+
     names: Sequence[str]
     when: Every | None
-    #: What its names begin with, such as "valid/", if it may also report some that it cannot list.
     prefix: str | None = None
-    #: With a prefix: whether only a listener, and not the validator itself, could add such a name.
     complete: bool = False
-    #: It is called before the first step, with each metric that a handler may read after this validator has run.
     on_check: Callable[[str], None] | None = None
-    #: False if it measures the model's own weights although a handler such as `EMA` offers others.
-    #: None if it measures neither, as when only one of two averages is applied.
     averaged: bool | None = True
 
 
 class Score:
-    """A metric that a handler reads after each validation, such as "valid/loss". `mode` is "min" or "max"."""
+    """A metric that a handler reads after each validation, as `EarlyStopping` does.
+
+    Call `check` on `STARTED`, and `read` after each iteration and epoch.
+
+    Args:
+        metric: The metric's name, such as "valid/loss".
+        mode: "min" if lower values are better, or "max" if higher ones are.
+
+    Raises:
+        TypeError: `metric` is not a name.
+        ValueError: `mode` is neither "min" nor "max".
+
+    Examples:
+        >>> from camshaft.kit import Score
+        >>> accuracy = Score("valid/accuracy", "max")
+        >>> accuracy.improves(0.91, best=0.9), accuracy.improves(0.91, best=0.9, margin=0.05)
+        (True, False)
+    """
 
     def __init__(self, metric: str, mode: str = "min") -> None:
         if not isinstance(metric, str):
@@ -38,7 +74,15 @@ class Score:
         self.metric, self.mode = metric, mode
 
     def check(self, run: Run, reader: str) -> None:
-        """Refuse, before the first step, a name that surely nothing will report. `reader` names the handler."""
+        """Refuse, before the first step, a metric that is certain never to be reported.
+
+        Args:
+            run: The engine's `Run`.
+            reader: The name of the handler that reads the metric, for messages.
+
+        Raises:
+            ValueError: The engine has no validator, or nothing on it can report this name.
+        """
         offers = _offers(run)
         if not _sources(run, self.metric) and not _validators(run):
             raise ValueError(
@@ -57,16 +101,32 @@ class Score:
                 offer.on_check(self.metric)
 
     def schedules(self, run: Run) -> list[Every]:
-        """Return the schedules on which the metric is read, or none if it may come from a validator without one."""
+        """Return when the metric will be read.
+
+        Args:
+            run: The engine's `Run`.
+
+        Returns:
+            The schedules of the validators after which it is read. The list is empty if the metric may come from a
+            validator whose schedule is unknown.
+        """
         sources = _sources(run, self.metric)
         if any(offer.when is None for offer in sources):
             return []
         return [offer.when for offer in sources or _validators(run) if offer.when]
 
     def is_of_averages(self, run: Run) -> bool:
-        """Return whether the latest value was measured on the averaged weights, if the run has any.
+        """Return whether the metric is measured on the run's averaged weights, such as those of `EMA`.
 
-        A checkpoint holds those and the model's own. If the value is of any others, there is a warning.
+        A checkpoint holds the averaged weights and the model's own. If the metric is measured on neither set,
+        there is a warning.
+
+        Args:
+            run: The engine's `Run`.
+
+        Returns:
+            False if the metric's validator says that it measures the model's own weights. Otherwise True, also in
+            a run that has no averaged weights.
         """
         verdicts = [offer.averaged for offer in _sources(run, self.metric) or _offers(run)]
         if None in verdicts and run.state.layout.rank == 0:
@@ -79,9 +139,19 @@ class Score:
         return False not in verdicts
 
     def read(self, run: Run, reader: str) -> float | None:
-        """Return the value if a validation measured it on this event, and otherwise None.
+        """Return the metric's value, if a validation has measured it on the current event.
 
-        Call it on all ranks, at Phase.DECIDE or later of STARTED, ITERATION_COMPLETED and EPOCH_COMPLETED.
+        Call it on all ranks, at `Phase.DECIDE` or later of `STARTED`, `ITERATION_COMPLETED` and `EPOCH_COMPLETED`.
+        If the validation lacks the metric, or the value is not a single number, the run stops in good order and
+        then raises a `ValueError`. If the ranks differ on a metric that a validator lists, there is a warning, and
+        all get the first rank's value.
+
+        Args:
+            run: The engine's `Run`.
+            reader: The name of the handler that reads the metric, for messages.
+
+        Returns:
+            The value, or None if there is no new one.
         """
         state = run.state
         if not state.validation or not (scores := run.new_scores):
@@ -110,7 +180,16 @@ class Score:
         return float(first)
 
     def improves(self, value: float, best: float | None, margin: float = 0.0) -> bool:
-        """Return whether `value` beats `best` by more than `margin`. NaN never does."""
+        """Return whether a value is better than the best so far.
+
+        Args:
+            value: The new value.
+            best: The best value so far, or None if there is none yet.
+            margin: The amount by which the new value must be better.
+
+        Returns:
+            True if `value` is better by more than `margin`, or is the first. NaN is never better.
+        """
         if math.isnan(value):
             return False
         return best is None or (value < best - margin if self.mode == "min" else value > best + margin)

@@ -137,10 +137,28 @@ def _is_normalized(weights: Tensor, samples: int | None) -> bool:
 def call_and_count(
     function: Callable[[Any, Any], Any], prediction: Any, target: Any, batch: Any
 ) -> tuple[Any, Callable[[Any], Number | None]]:
-    """Call a metric's function under `no_grad`.
+    """Call a metric's function, and find out how many values each mean in its result is over.
 
-    Return its result, and a function that gives the count of any mean in that, or None if it cannot be read.
-    A count that only the device knows stays there, as a tensor.
+    The function runs under `torch.no_grad()`, and the counts are read from the reductions that it makes. With
+    them, `Means` can combine batches of any size exactly.
+
+    Args:
+        function: Called as `function(prediction, target)`.
+        prediction: The model's output.
+        target: The batch's target.
+        batch: The whole batch, which tells the number of samples.
+
+    Returns:
+        The function's result, and a function `count_of(mean)` for any mean in that result. It returns the count,
+        or None if that cannot be told. A count that only the GPU knows stays there, as a tensor.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import call_and_count
+        >>> prediction, target = torch.zeros(4), torch.tensor([1.0, 3.0, -1.0, -1.0])
+        >>> error, count_of = call_and_count(lambda p, y: (p - y)[y > 0].abs().mean(), prediction, target, target)
+        >>> float(error), count_of(error)
+        (2.0, 2.0)
     """
     recorder = Recorder()
     recorder.begin(prediction)

@@ -18,9 +18,21 @@ _PART = "\x1f"  # between the name of a sum and that of one of its parts
 
 
 class Means:
-    """Count-weighted means by name. Adding costs no tensor operation, and sums are taken in float64.
+    """Running means by name, in which each value is weighted by the number of targets that it is a mean over.
 
-    `Means(means.totals())` is a copy, so `totals()` is what to save.
+    Values stay on their device until they are read, so adding one does not wait for a GPU. Sums are taken in
+    float64, or in float32 on MPS. To save the means, save `totals()`.
+
+    Args:
+        totals: What `totals()` returned earlier, to carry on from there.
+
+    Examples:
+        >>> from camshaft.kit import Means
+        >>> means = Means()
+        >>> means.add({"loss": 1.0}, count=3)
+        >>> means.add({"loss": 5.0}, count=1)
+        >>> means.on_device(), means.totals()
+        ({'loss': 2.0}, {'loss': [8.0, 4.0]})
     """
 
     _longest = _LONGEST_LIST
@@ -32,7 +44,14 @@ class Means:
             self._entries = [(name, total, 1, count) for name, (total, count) in totals.items()]
 
     def add(self, values: Mapping[str, Number], count: Number, *, part_of: str | None = None) -> None:
-        """Add values that are each a mean over `count` targets. The mean named `part_of` is the sum of its parts'."""
+        """Add one batch's values.
+
+        Args:
+            values: Numbers or scalar tensors by name. Each is a mean over `count` targets.
+            count: The number of targets, as a number or a scalar tensor. With 0, the values are left out.
+            part_of: The name of a sum that these values are terms of. That name's mean is the sum of the means of
+                its terms, which may have different counts.
+        """
         if isinstance(count, Tensor):  # a mean over no targets is NaN, and the host cannot know of it
             values = {name: torch.where(count > 0, value, 0) for name, value in values.items()}
         elif not count:
@@ -45,13 +64,25 @@ class Means:
             self._fold()
 
     def merge(self, other: Self, prefix: str = "") -> None:
-        """Add all that `other` holds, with `prefix` before each name."""
+        """Add all that another `Means` holds.
+
+        Args:
+            other: The means to add. They stay as they are.
+            prefix: Text to put before each of their names.
+        """
         self._entries += [(prefix + name, *rest) for name, *rest in other._entries] if prefix else other._entries  # type: ignore[misc]
         if len(self._entries) > self._longest:
             self._fold()
 
     def scaled(self, factor: float) -> "Means":
-        """Return a copy in which each value is `factor` times as large, and counts as much as before."""
+        """Return a copy with every value multiplied by a factor.
+
+        Args:
+            factor: The factor for the values. The counts stay as they are.
+
+        Returns:
+            The new `Means`.
+        """
         result = Means()
         result._entries = [(name, value, weight * factor, count) for name, value, weight, count in self._entries]
         return result
@@ -81,11 +112,22 @@ class Means:
         return means if len(means) == len(self._entries) else None
 
     def on_device(self) -> dict[str, Number]:
-        """This rank's means, without waiting for the device."""
+        """Return this rank's means, without waiting for the device.
+
+        Returns:
+            Numbers or scalar tensors by name.
+        """
         return _summed(self._if_single() or {name: total / count for name, (total, count) in self._sums().items()})
 
     def over_ranks(self, layout: Layout) -> dict[str, float]:
-        """Read the means. Collective. A name with no targets anywhere is left out."""
+        """Return the means over all ranks. Every rank must call it.
+
+        Args:
+            layout: The run's `state.layout`.
+
+        Returns:
+            Python numbers by name. A name that has no targets on any rank is left out.
+        """
         if layout.world_size == 1 and (single := self._if_single()):
             return _summed({name: float(value) for name, value in single.items()})
         totals, *others = gather_json(layout, self.totals())
@@ -95,6 +137,11 @@ class Means:
         return _summed({name: total / count for name, (total, count) in totals.items() if count})
 
     def totals(self) -> Totals:
+        """Return this rank's sums as Python numbers, which `Means(totals)` takes back. It waits for the device.
+
+        Returns:
+            For each name, the sum of value times count, and the sum of the counts.
+        """
         totals: Totals = {}
         for name, value, weight, count in self._entries:
             pair = totals.setdefault(name, [0.0, 0.0])

@@ -27,21 +27,42 @@ def check_devices(
     forward: Callable[[Any, Any], Any] | None = None,
     loss_fn: Callable[[Any, Any], Any] | None = None,
 ) -> DeviceReport:
-    """Report every operation that would fail on a GPU, without needing one.
+    """Find the operations that would fail on a GPU because a tensor is on the wrong device. It needs no GPU.
 
-    The model, the batch and a loss module are moved as `ToDevice` would move them, to a device
-    that the CPU plays, and one forward pass is run. They and the random generators are left as
-    they were.
+    The model, the batch and a loss module are moved as `ToDevice` would move them, to a simulated device, and one
+    forward pass is run on the CPU. Afterwards their tensors, gradients and attributes are as they were, and so are
+    the random generators. The check needs memory for one more copy of them.
+
+    It sees only the branches that this batch takes, and not the backward pass. Code that needs real CUDA raises its
+    own error, with the faults found until then attached as a note.
 
     Args:
-        model: on the CPU, in the mode (train or eval) to be checked.
-        batch: the model's input. With `loss_fn` and no `forward`, the pair `(input, target)`.
-        forward: `forward(model, batch)`, as for `TrainStep`. With `loss_fn` it must return
-            `(prediction, target)`.
-        loss_fn: `loss_fn(prediction, target)`, checked as well.
+        model: The model on the CPU, in the mode (train or eval) to be checked.
+        batch: A batch on the CPU. By default the check runs `model(batch)`.
+        forward: Run as `forward(model, batch)` in place of `model(batch)`. For a Hugging Face model, pass
+            `lambda model, batch: model(**batch)`.
+        loss_fn: A loss to check as well. Without `forward`, the batch must be `(x, y)`, and the check runs
+            `loss_fn(model(x), y)`. With `forward`, it runs `loss_fn(*forward(model, batch))`, as `TrainStep` does.
 
-    >>> check_devices(nn.Linear(3, 1), torch.zeros(2, 3))
-    No operation would fail on a GPU: 0 faults, 0 notes.
+    Returns:
+        A report that prints as a table. Its `ok` is false only if an operation would fail. `faults` lists those
+        operations, and `notes` lists what stays on the CPU without doing harm. Each finding has `problem`, `fix`,
+        `path`, `file` and `line`. A fault's line is the innermost one of your own code. If the tensor was made on
+        another line, `problem` gives that line too.
+
+    Raises:
+        TypeError: `model` is not a module, or `loss_fn` is given and there is no pair to call it with.
+        ValueError: A tensor is not on the CPU.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.checks import check_devices
+        >>> model = torch.nn.Linear(3, 1)
+        >>> check_devices(model, torch.zeros(2, 3))
+        No operation would fail on a GPU: 0 faults, 0 notes.
+        >>> model.scale = torch.ones(3)  # not a buffer
+        >>> check_devices(model, torch.zeros(2, 3), forward=lambda m, x: m(x * m.scale)).faults[0].path
+        'model.scale'
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")

@@ -39,12 +39,32 @@ class Locations(tuple[Location, ...]):
 
 
 def locate_tensors(model: nn.Module, batch: Any = None) -> Locations:
-    """List every tensor that the model and the batch hold, on any device, without running anything.
+    """List every tensor that a model and a batch hold, and where it is now.
 
-    >>> locate_tensors(nn.Linear(3, 1, bias=False))
-    tensor        kind       device  dtype    shape
-    ------------  ---------  ------  -------  ------
-    model.weight  parameter  cpu     float32  [1, 3]
+    It runs nothing, and works on any device.
+
+    Args:
+        model: The model.
+        batch: A batch, whose tensors are listed after the model's.
+
+    Returns:
+        A tuple that prints as a table, with each tensor's `path`, `kind`, `device`, `dtype` and `shape`. The kind is
+        "parameter", "buffer", "batch" or "hidden". A hidden tensor is one that `ToDevice` would leave behind, since
+        it is not registered with the model or is out of reach in the batch.
+
+    Raises:
+        TypeError: `model` is not a module.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.checks import locate_tensors
+        >>> model = torch.nn.Linear(3, 1, bias=False)
+        >>> model.scale = torch.ones(3)
+        >>> locate_tensors(model)
+        tensor        kind       device  dtype    shape
+        ------------  ---------  ------  -------  ------
+        model.weight  parameter  cpu     float32  [1, 3]
+        model.scale   hidden     cpu     float32  [3]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
