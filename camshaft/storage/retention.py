@@ -21,6 +21,11 @@ class Retention:
         for field in fields(self):
             check_integer(field.name, getattr(self, field.name), optional=True)
 
+    @property
+    def keeps_the_best(self) -> bool:
+        """Otherwise the best of those that stay may be worse than one that was deleted."""
+        return self == Retention() or bool(self.keep_best or self.keep_best_models)
+
     def choose(self, manifests: Mapping[int, Manifest], ranked_by: list[str] | None) -> tuple[set[int], set[int]]:
         """The steps to keep whole, and those to keep at least the weights of."""
         if self == Retention():

@@ -28,15 +28,65 @@ _SAVE = "save a checkpoint"
 
 
 class Checkpoint(Handler):
-    """Save everything to `directory/step_<n>/` on a schedule and at every end or interruption, and resume.
+    """Save the whole run on a schedule, and resume it when the program is started again.
 
-    `directory` may be an `s3://`, `gs://` or `az://` URL, and then the ranks need no shared disk.
-    Writing happens in the background. What stays is the union of the `keep_*` rules; the rules
-    for models keep weights alone. `resume` may be a step, or False; checkpoints that this passes
-    over are set aside. With `resume_once`, later starts with the same `resume` go on from the newest.
-    `extra` is a dict of further objects with a `state_dict`. `leave_out` names what not to restore:
-    "optimizer", an option of it such as "lr", "data", "random", "end", or a handler's or an extra object's name.
-    Without `save_frozen`, weights that were never trained are left out, and the program must provide them again.
+    A checkpoint is a folder such as `directory/step_00000500`. It holds the model, the optimizers, the handlers' state,
+    the counters, and each rank's random state and position in the data. Nothing is pickled. Training waits only while
+    the state is copied to host memory, and a background thread writes the files. The next save and the run's end wait
+    for that write. Each finished save fires `Events.CHECKPOINT_SAVED`, and is sent to the sinks as `checkpoint`.
+
+    A checkpoint stays if any of the `keep_*` rules keeps it, and the newest always stays. With no rule, all stay.
+    Only files that camshaft wrote are deleted, and a step that is a link to another folder is never pruned.
+
+    While ignite's `FastaiLRFinder` is attached, the handler neither resumes nor saves, and prints a notice. The
+    training after the search resumes and saves as usual.
+
+    Args:
+        directory: The folder of one run, on a file system that all ranks share, or an `s3://`, `gs://` or `az://`
+            URL. One step's folder is refused: pass its parent, and the step as `resume`.
+        when: How often to save. The run also saves when it ends, and when it is stopped by `GracefulStop` or
+            `request_stop()`.
+        keep_last: Keep this many of the newest checkpoints.
+        keep_best: Keep this many of the checkpoints with the best `score`. A tie goes to the earlier one.
+        score: The validation metric that ranks the checkpoints, such as "valid/loss". `when` must include every step
+            at which that metric is measured.
+        mode: "min" if a lower `score` is better, or "max" if a higher one is.
+        keep_last_models: Keep at least the weights of this many of the newest checkpoints. A checkpoint with only
+            weights serves `load_model`, but cannot be resumed.
+        keep_best_models: Keep at least the weights of this many of the best checkpoints.
+        keep_every: Keep each checkpoint whose step is a multiple of this number.
+        resume: True resumes from the newest whole checkpoint, if there is one. A number resumes from that step, and
+            False starts from step 0. Checkpoints that are passed over move to the subfolder `earlier_<n>`.
+        extra: Further objects to save and restore, by name. Each needs `state_dict` and `load_state_dict`.
+        leave_out: The parts not to restore. A part is "optimizer", one of the optimizer's options such as "lr",
+            "data" (the epoch starts again), "random", "end" (an early stop), "step" (the state of your own `Step`),
+            or the name of a handler or of an object in `extra`. It applies at every start of the program. So unless
+            it names only an optimizer's options, remove it before the job can be requeued.
+        name: The handler's label in messages and params.
+        resume_once: Apply a step or False in `resume` at the first start only. Later starts with the same `resume`
+            go on from the newest checkpoint, so the job can be requeued.
+        save_frozen: False leaves out the parameters that are frozen, or in no optimizer, when the run starts, and
+            their `EMA` averages. The program must then give them the same values at every start, which is checked.
+            Such a parameter is saved once it has changed. Buffers and a loss module are always saved.
+
+    Attributes:
+        last_saved: The folder or URL of the latest checkpoint that this handler wrote, or None before the first.
+
+    Raises:
+        ValueError: An option is out of range, or `keep_best` or `keep_best_models` is given without `score`.
+        TypeError: `when` is not an `Every`, or an object in `extra` lacks `state_dict` or `load_state_dict`.
+        CheckpointError: Raised by `engine.run`, if the folder cannot be used or resumed from, or a save fails.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, Every, TrainStep
+        >>> from camshaft.handlers import Checkpoint
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> checkpoint = Checkpoint("runs/demo", when=Every(steps=10), keep_last=2)
+        >>> state = engine.attach(checkpoint).run([(torch.ones(2, 4), torch.ones(2, 1))], max_steps=25)
+        >>> sorted(path.name for path in checkpoint.directory.glob("step_*"))
+        ['step_00000020', 'step_00000025']
     """
 
     needs = "model"
@@ -70,7 +120,7 @@ class Checkpoint(Handler):
         check_choice("mode", mode, ("min", "max"))
         checking.check_resume(resume, resume_once)
         if (keep_best or keep_best_models) and score is None:
-            raise ValueError("Keeping the best needs a score, as in Checkpoint(..., score='valid/loss').")
+            raise ValueError("Keeping the best checkpoints needs a score, as in Checkpoint(..., score='valid/loss').")
         checking.check_extra(extra)
         check_flags(save_frozen=save_frozen)
         place = location("directory", directory)
@@ -98,14 +148,28 @@ class Checkpoint(Handler):
         return {**super().settings(), **asdict(self._retention), "resume_once": self.resume_once or None}
 
     def save(self) -> Path | str:
-        """Save now, wait for the write, and return the checkpoint's folder, or its URL. Every rank must call it."""
+        """Save now, and wait until the checkpoint is written.
+
+        Every rank must call it, either between two updates or after the run. From a single rank, or while gradients
+        are being accumulated, call `request_save` instead.
+
+        Returns:
+            The checkpoint's folder as a `Path`, or its URL as a `str`.
+
+        Raises:
+            CheckpointError: The run has not started, an update or a search for the learning rate is under way, not
+                every rank called within 60 seconds, the weights are not finite, or the write failed.
+        """
         if self._idle and self._run.is_active:
             raise CheckpointError("A search for the learning rate is not saved. Call save() in the training after it.")
         if not self._has_run:
             raise CheckpointError("There is nothing to save before the engine has started to run.")
         state, event = self._run.state, self._run.engine.last_event_name
         if state.window.is_open:
-            raise CheckpointError("A checkpoint can be made only between windows. Call request_save() instead.")
+            raise CheckpointError(
+                "save() was called in the middle of an update, and a checkpoint can be made only between updates. "
+                "Call request_save() instead, which saves when the update is done."
+            )
         if state.layout.world_size > 1:
             try:
                 state.layout.host("on demand").gather(b"\0", _WAIT_FOR_OTHER_RANKS)
@@ -124,7 +188,7 @@ class Checkpoint(Handler):
         return as_given(self._folder.step_path(state.step))
 
     def request_save(self) -> None:
-        """Save at the next chance. Any one rank may ask, at any time."""
+        """Ask all ranks to save at the end of the current update. Any one rank may call this, at any time."""
         self._run.ask(_SAVE)
 
     def on_attach(self, attachment: Attachment) -> None:
@@ -290,6 +354,7 @@ class Checkpoint(Handler):
             return False
         self.last_saved = as_given(self._folder.step_path(step))
         values = telling.description(self._folder, written.manifest, self.score, written.best_step)
+        values["is_best"] = written.best_step == step and self._retention.keeps_the_best
         self._run.publish("checkpoint", values, step)
         self._run.fire(Events.CHECKPOINT_SAVED)
         return True
