@@ -70,10 +70,12 @@ def check_split(build: Build, *, steps: int = 3) -> PromiseReport:
         warnings.filterwarnings("ignore", ".*in a row were skipped|.*counts=lambda")  # the report says what matters
         run, data = built(build)
         if run.step is None:
-            raise ValueError("Only a TrainStep can accumulate, so check_split needs one.")
+            raise ValueError(
+                "check_split accumulates gradients, which an adopted step function cannot do. Use a TrainStep."
+            )
         batches = [batch for batch in islice(data, steps) if (batch_size(batch) or 0) > 1]
         if not batches:
-            raise ValueError("check_split needs batches of at least two samples, with the samples first.")
+            raise ValueError("check_split needs batches of at least two samples, along the tensors' first dimension.")
         whole = _Gradients(run, batches, 1)
         split = _Gradients(built(build)[0], [part for batch in batches for part in _cut(batch)], 2)
     differences: dict[str, float] = {}
@@ -140,14 +142,17 @@ def _split_cause(run: Run, whole: _Gradients, split: _Gradients) -> str:
         if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
             return f"BatchNorm ({name}) takes its statistics from each part. Use GroupNorm or LayerNorm, or freeze it."
     if whole.random:
-        return "The model draws random numbers, as dropout does, and each part gets others. Check again without them."
+        return (
+            "The model draws random numbers, as dropout does, so the parts get other numbers than the whole batch. "
+            "Turn the random draws off, and check again."
+        )
     if whole.predictions and whole.predictions[0].ndim and len(split.predictions) == 2 * len(whole.predictions):
         first, joined = whole.predictions[0], torch.cat(split.predictions[:2])
         if first.shape == joined.shape and difference(first, joined) > whole.tolerance * float(first.abs().max()):
             return "A sample's prediction depends on the other samples in its batch."
     return (
-        "A wrong count: the loss is not a mean over the number of targets that camshaft takes it for. Return "
-        "Loss(mean, count=...). If it adds up means over different counts, return them as a dict, and pass "
+        "camshaft has a wrong count of the targets that the loss is a mean over. Return Loss(mean, count=...). "
+        "If the loss adds up means over different counts, return them as a dict, and pass "
         "TrainStep(..., counts=lambda batch: {name: count}). A loss that compares samples with each other "
         "cannot be split at all."
     )

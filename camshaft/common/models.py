@@ -93,7 +93,7 @@ def is_distributed(model: nn.Module) -> bool:
 
 def warn_of_eval_mode(model: nn.Module) -> None:
     """A frozen part, or a single layer such as a BatchNorm, is in eval mode on purpose. A trained block hardly is."""
-    remedy = "and camshaft leaves it so. Call model.train() if that is a slip."
+    remedy = "and camshaft will train it in that mode. If you did not intend this, call model.train() first."
     if not any(module.training for module in model.modules()):
         warn(f"The whole model is in eval mode, {remedy}")
         return
@@ -101,5 +101,8 @@ def warn_of_eval_mode(model: nn.Module) -> None:
         if not module.training and next(module.children(), None) is not None:
             recomputes = getattr(module, "gradient_checkpointing", False) is True
             if recomputes or any(parameter.requires_grad for parameter in module.parameters()):
-                warn(f"The model's {name or 'top module'} is in eval mode, with no dropout or recomputation, {remedy}")
+                warn(
+                    f"The model's {name or 'top module'} is in eval mode, which turns off dropout and activation "
+                    f"checkpointing, {remedy}"
+                )
                 return

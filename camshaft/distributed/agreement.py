@@ -47,9 +47,9 @@ class Agreement:
         *sums, places, plans, ranks_that_ask = wait()
         if places != place * self._layout.world_size:
             raise RuntimeError(
-                "The ranks are out of step: an optimizer stepped on some and not on others. A GradScaler "
-                "in the step function does that; use TrainStep with MixedPrecision('fp16') instead. "
-                "So does a listener that is marked same_on_all_ranks and skips on one rank; remove the mark."
+                "The ranks are out of step: an optimizer stepped on some and not on others. If your step function "
+                "has a GradScaler, use TrainStep with MixedPrecision('fp16') instead. If a listener that is marked "
+                "same_on_all_ranks can skip an update on one rank alone, remove the mark."
             )
         if plans != plan * self._layout.world_size:
             raise RuntimeError(

@@ -48,8 +48,8 @@ def gather_json(layout: Layout, value: Any, purpose: str = "control") -> list[An
     Args:
         layout: The run's `state.layout`.
         value: Anything that JSON can hold. On several ranks, a tuple comes back as a list and a dict's keys as text.
-        purpose: The name of the process group to use. A background thread needs a name of its own, so that its
-            collectives do not mix with those of the training. All ranks make a name's group at its first use.
+        purpose: The name of the process group to use. Collectives of different names do not mix, so a background
+            thread needs a name of its own. Make the first call with a new name from the main thread, on all ranks.
 
     Returns:
         The values of all ranks, in rank order.

@@ -36,7 +36,7 @@ class Layout:
             )
         if self.replicas % (self.shard_size or 1):
             raise ValueError(
-                f"{self.replicas} replicas cannot form shard groups of {self.shard_size}. "
+                f"{self.replicas} replicas of the model cannot form shard groups of {self.shard_size}. "
                 f"Give Shard a hybrid size that divides {self.replicas}."
             )
 

@@ -96,6 +96,9 @@ def _sign(store: Any, rank: int, note_answer: Callable[[], None]) -> str:
 
 def _outcome(missing: list[int]) -> str:
     if not missing:
-        return "No rank is missing now: one came just too late, they wait in different collectives, or a link is down."
+        return (
+            "No rank is missing now. Either a rank arrived just after the timeout, the ranks were waiting in "
+            "different collectives, or a network link is down."
+        )
     more = f" and {len(missing) - _MOST_NAMES} more" if len(missing) > _MOST_NAMES else ""
     return f"Rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing[:_MOST_NAMES]))}{more} did not arrive."

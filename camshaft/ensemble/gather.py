@@ -33,7 +33,10 @@ class Gather(torch.autograd.Function):
         ctx.dim, ctx.group = dim, group
         ctx.sizes = sizes = _sizes(tensor, dim, group) if sizes is None else list(sizes)
         if len(sizes) != dist.get_world_size(group) or sizes[dist.get_rank(group)] != tensor.shape[dim]:
-            raise ValueError(f"sizes is {sizes}, but rank {dist.get_rank(group)} has {tensor.shape[dim]}.")
+            raise ValueError(
+                f"sizes must list the size along dim {dim} of each of the {dist.get_world_size(group)} ranks. "
+                f"It is {sizes}, and the size on rank {dist.get_rank(group)} is {tensor.shape[dim]}."
+            )
         mine = _padded(tensor, dim, max(sizes))
         parts = [torch.empty_like(mine) for _ in sizes]
         dist.all_gather(parts, mine, group=group)
@@ -99,7 +102,8 @@ def _sizes(tensor: Tensor, dim: int, group: Any) -> list[int]:
     sizes, shapes = torch.stack(rows).T.tolist()
     if len(set(shapes)) > 1:
         raise ValueError(
-            f"Ranks may differ only along dim {dim}, but differ elsewhere. This one has {tuple(tensor.shape)}."
+            f"The ranks' tensors may differ in size only along dim {dim}, but they differ elsewhere. "
+            f"This rank's has the shape {tuple(tensor.shape)}."
         )
     return list(sizes)
 

@@ -164,14 +164,14 @@ class Forecast:
         self.unpack = unpack
 
     def predict_batch(self, passes: Passes, batch: Any) -> Any:
-        """Return the batch's forecasts. Each lead is a pass of its own, so that its members are gathered."""
+        """Called by `predict` for a batch's forecasts. Each lead is a pass of its own, so its members are gathered."""
         rollout = _Rollout(passes, batch, self._without_targets, self.advance)
         leads = [rollout.score(lead, None).output["y_pred"] for lead in self.leads]
         stacked = (torch.stack(parts, 1) for parts in zip(*map(tensors_in, leads), strict=True))
         return map_tensors(leads[0], lambda _: next(stacked))
 
     def evaluate_batch(self, passes: Passes, batch: Any, forward: Any, loss_fn: Any) -> Iterator[tuple[str, Scored]]:
-        """Score each lead against its target, as a step's method of this name does."""
+        """Called by `evaluate` to score each lead against its target, as it would call `Step.evaluate_batch`."""
         unpack = self.unpack or _first_two
         rollout = _Rollout(passes, batch, unpack, self.advance)
         for lead in _within(self.leads, _leads_in(unpack(batch)[1])):
@@ -217,7 +217,7 @@ def _prediction(inputs: Any, prediction: Any, batch: Any, lead: int) -> Any:
 
 def _first_two(batch: Any) -> tuple[Any, Tensor]:
     if not isinstance(batch, tuple | list) or len(batch) < 2:
-        raise TypeError("A rollout takes (inputs, targets, ...). For other batches, pass unpack=.")
+        raise TypeError("A rollout needs batches of the form (inputs, targets, ...). For other batches, pass unpack=.")
     return batch[0], batch[1]
 
 
@@ -229,7 +229,10 @@ def _leads_in(targets: Any) -> int:
 
 def _within(leads: Sequence[int], length: int) -> Sequence[int]:
     if leads[-1] > length:
-        raise ValueError(f"leads goes up to {leads[-1]}, but the batch has targets for {length}.")
+        raise ValueError(
+            f"leads goes up to {leads[-1]}, but the batch has targets for {length}. Ask for fewer leads, "
+            "or give each sample a target for every lead."
+        )
     return leads
 
 

@@ -187,8 +187,8 @@ class EnsembleGather(Handler):
         if len(set(members)) == 1:
             same = "All ranks of an ensemble group made the same members"
             if len(set(generators)) == 1 and training:
-                raise ValueError(f"{same}, from the same random state. Attach Seed(n), which seeds each rank apart.")
-            warn(f"{same}. Draw the model's noise with member_noise, in eval mode too.")
+                raise ValueError(f"{same}, from the same random state. Attach Seed(n), which gives each rank its own.")
+            warn(f"{same}, so they add no spread. Draw the model's noise with member_noise, in eval mode too.")
         return list(sizes)
 
 

@@ -77,7 +77,8 @@ class Attachment:
         if step is not None:
             if "" in steps:
                 raise ValueError(
-                    f"{self._name} is aimed at one of an Alternate's steps, but there is none. Omit step=."
+                    f"{self._name} was given step={step!r}, which selects a step of an Alternate, but there is none "
+                    "on this engine. Leave step= out."
                 )
             check_choice("step", step, steps)
             steps = {step: steps[step]}

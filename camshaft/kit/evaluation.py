@@ -209,7 +209,10 @@ def check_validation_data(data: Any, run: Run | None = None, *, name: str = "") 
     if run is not None and run.state.layout.world_size == 1 and inspection.length_of(data) == 0:
         raise _empty(name)
     if run is not None and data is run.state.dataloader and inspection.has_one_iterator(data):
-        raise ValueError("This loader can be in one pass at a time, and is the training's. Make a second one.")
+        raise ValueError(
+            "The validation's loader is the same object as the training's, and allows only one pass at a time. "
+            "Make a second one for the validation."
+        )
 
 
 def _empty(name: str, work: str = "validation") -> ValueError:

@@ -132,9 +132,9 @@ class Score:
         if None in verdicts and run.state.layout.rank == 0:
             warn(
                 f"{self.metric} was measured neither on the raw weights nor on all of the averaged ones, and a "
-                "checkpoint holds only those two sets. load_model and log_model will take the averaged set. Run the "
-                "evaluator within applied() of every EMA, and with a schedule-free optimizer in eval mode, or with "
-                "none of these."
+                "checkpoint holds only those two sets. load_model and log_model will take the averaged set. To "
+                "measure the averaged weights, run the evaluator inside the applied() of every EMA, with any "
+                "schedule-free optimizer in eval mode. To measure the raw weights, do neither."
             )
         return False not in verdicts
 

@@ -63,7 +63,8 @@ class Counter:
             every = [part for parts in groups for part in parts]
             if known is None or any(map(_is_unknown, every)) or self._is_scaled_by_the_batch(every, batch):
                 self._warn(
-                    f"camshaft cannot tell how many targets the loss is a mean over, and guesses. To say, {_ANY}."
+                    "camshaft cannot tell how many targets the loss is a mean over, so it guesses how much weight "
+                    f"each batch gets. To give the number yourself, {_ANY}."
                 )
             elif len(groups) == 1 and len(groups[0]) == 1 and not self._first_shares:
                 self._check_that_it_follows_the_batch(groups[0][0], batch)
@@ -110,8 +111,8 @@ class Counter:
             self._lengths.add((part.count, batch_size(batch)))
             if len(self._lengths) > 1 and len({count for count, _ in self._lengths}) == 1 and self._batches > 2:
                 self._warn(
-                    f"The loss is a mean over {part.count} values however many samples a batch has, so batches of "
-                    f"other sizes get the same weight. If that is wrong, {_ANY}."
+                    f"The loss is a mean over {part.count} values however many samples a batch has, so large and "
+                    f"small batches get the same weight. If that is wrong, {_ANY}."
                 )
 
     def _warn(self, text: str) -> None:
@@ -139,8 +140,9 @@ def call_and_count(
 ) -> tuple[Any, Callable[[Any], Number | None]]:
     """Call a metric's function, and find out how many values each mean in its result is over.
 
-    The function runs under `torch.no_grad()`, and the counts are read from the reductions that it makes. With
-    them, `Means` can combine batches of any size exactly.
+    The function runs under `torch.no_grad()`, but its reductions are recorded, and the counts are read from
+    them. With the counts, `Means` can combine batches of any size exactly. A mean in the result may carry the
+    record as a small graph, so detach the mean before you keep it.
 
     Args:
         function: Called as `function(prediction, target)`.
@@ -157,7 +159,7 @@ def call_and_count(
         >>> from camshaft.kit import call_and_count
         >>> prediction, target = torch.zeros(4), torch.tensor([1.0, 3.0, -1.0, -1.0])
         >>> error, count_of = call_and_count(lambda p, y: (p - y)[y > 0].abs().mean(), prediction, target, target)
-        >>> float(error), count_of(error)
+        >>> float(error.detach()), count_of(error)
         (2.0, 2.0)
     """
     recorder = Recorder()
