@@ -8,11 +8,39 @@ from camshaft.kit import Score, check_integer, check_positive, run_of
 
 
 class EarlyStopping(Handler):
-    """End the run after `patience` validations in a row that fail to beat the best by over `min_delta`.
+    """End the run once a metric has stopped improving.
 
-    `metric` is one that `Validate` or a watched evaluator reports. NaN is never the best, and uses up
-    patience. With `should_stop(step, score)`, that function decides instead; if it has a
-    `state_dict`, that is saved.
+    The handler reads the metric each time that it is measured, and counts the results in a row that do not beat the
+    best. NaN is never the best, and uses up patience. A checkpoint holds the best value and the count. To go on with
+    a run that has been ended, raise `patience` or remove the handler, and run the program again.
+
+    A name that nothing reports is refused before the first step where that is certain. Otherwise the run stops at
+    its first validation, saves, and raises `ValueError`.
+
+    Args:
+        metric: The metric's name, such as "valid/loss". It may come from `Validate`, from `TrainMetrics`, or from an
+            ignite evaluator that the `EventBus` watches.
+        patience: How many validations in a row without an improvement end the run. Give this or `should_stop`.
+        mode: "min" if lower values are better, and "max" if higher ones are.
+        min_delta: A value is an improvement only if it beats the best by more than this.
+        should_stop: A rule of your own. `should_stop(step, score)` is called with each value, and returns whether to
+            end the run. If it has `state_dict` and `load_state_dict`, its state is saved in checkpoints.
+        name: The handler's label in messages, params and checkpoints.
+
+    Raises:
+        TypeError: `metric` is not a name.
+        ValueError: Both `patience` and `should_stop` are given, or neither, or an option is out of range.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import EarlyStopping, Validate
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=0), torch.nn.MSELoss()))
+        >>> batches = [(torch.ones(2, 4), torch.ones(2, 1))]
+        >>> state = engine.attach(Validate(batches), EarlyStopping("valid/loss", patience=3)).run(batches, 100)
+        >>> state.epoch, state.stop_reason
+        (4, 'early stopping: valid/loss did not improve in 3 validations')
     """
 
     shared_state = True
@@ -30,7 +58,10 @@ class EarlyStopping(Handler):
     ) -> None:
         super().__init__(name=name)
         if (patience is None) == (should_stop is None):
-            raise ValueError("EarlyStopping needs either patience, or should_stop=lambda step, score: ...")
+            raise ValueError(
+                "EarlyStopping needs either patience or should_stop, and not both. "
+                "Pass patience=3, for example, or a function should_stop(step, score)."
+            )
         check_integer("patience", patience, optional=True)
         check_positive("min_delta", min_delta, zero=True, infinite=True)
         self.metric = metric

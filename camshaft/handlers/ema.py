@@ -12,11 +12,41 @@ from camshaft.kit import Attachment, check_flags, check_positive, local_part, na
 
 
 class EMA(Handler):
-    """Average the parameters after each update, and validate with the average.
+    """Keep an exponential moving average of the parameters, and validate with the average.
 
-    With `warmup`, update n uses the decay min(decay, (1 + n) / (10 + n)), so that the initial
-    weights fade quickly. The average is kept in float32 at least. Buffers are the model's own.
-    Under `Alternate`, a step's model is averaged after that step's updates, and `step` picks one step alone.
+    The average is updated after each applied update, and is kept in float32 at least. Buffers, such as a BatchNorm's
+    statistics, are not averaged. A checkpoint holds the average beside the training weights, and `load_model` loads
+    the weights that validation saw.
+
+    Outside a validation, and after the run, the model holds the training weights. Use `applied()` to work with the
+    average. If you load other weights after the run, `Validate.run` scores those and not the average.
+
+    Args:
+        decay: The share of the average that each update keeps. It is at least 0, and below 1.
+        warmup: Whether update n uses the decay `min(decay, (1 + n) / (10 + n))`, so that the initial weights fade
+            quickly.
+        name: The handler's label in messages, params and checkpoints.
+        step: Under `Alternate`, the name of the one step whose model is averaged. By default, each step's model is
+            averaged after that step's updates.
+
+    Raises:
+        ValueError: `decay` is out of range.
+        TypeError: `warmup` is not True or False.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import EMA
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=1), torch.nn.L1Loss()))
+        >>> ema = EMA(0.75, warmup=False)
+        >>> _ = engine.attach(ema).run([(torch.ones(1, 1), torch.ones(1, 1))])
+        >>> model.weight.item()
+        1.0
+        >>> with ema.applied():
+        ...     model.weight.item()
+        0.25
     """
 
     needs = "model"
@@ -47,7 +77,11 @@ class EMA(Handler):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """For a while, the model holds the averaged weights."""
+        """Put the averaged weights in the model for the length of a `with` block.
+
+        Yields:
+            Nothing. When the block ends, the model gets its own weights back from a copy.
+        """
         pairs = self._pairs()
         originals = [parameter.clone() for parameter, _ in pairs]
         try:
@@ -66,7 +100,11 @@ class EMA(Handler):
         ]
 
     def averaged_weights(self) -> dict[str, Tensor]:
-        """The averages by parameter name."""
+        """Give access to the averages without changing the model.
+
+        Returns:
+            The handler's own tensors, and not copies, by parameter name. The dict is empty before the first run.
+        """
         return self._averages
 
     def offered_weights(self) -> dict[str, Tensor]:
@@ -115,7 +153,7 @@ class EMA(Handler):
     def _swap_in(self, engine: Engine) -> None:
         has_ended = self._versions_at_end or not run_of(engine).is_active
         if self._averages and has_ended and self._versions() != self._versions_at_end:
-            notify("The weights have been replaced since the run, so they are validated and not its average.")
+            notify("The weights have been replaced since the run, so the new weights are validated, not EMA's average.")
         else:
             run_of(engine).state.validation_contexts.enter_context(self.applied())
 

@@ -12,10 +12,32 @@ from camshaft.kit import Listener, check_integer, local_path, run_of, same_on_al
 
 
 class Profile(Handler):
-    """After `skip` steps, record `record` steps to `directory/rank_<n>.json`, for Perfetto or Chrome.
+    """Record a few steps with the torch profiler, as a trace for Perfetto or Chrome.
 
-    The trace names `data`, `forward`, `backward` and `optimizer`, and each listener as
-    `<EVENT>/<PHASE> <handler>`. Steps are counted from the start of this run, resumed or not.
+    The trace has ranges named `data`, `forward`, `backward` and `optimizer`, and one for each listener, named
+    `<EVENT>/<PHASE> <handler>`. An adopted step function has no `forward` and `backward` ranges. Steps are counted
+    from the call of `engine.run`, so a resumed run is recorded again. A run that ends before any step is recorded
+    gives a warning.
+
+    Args:
+        skip: The number of steps before the recording begins.
+        record: The number of steps to record.
+        directory: A local folder. Each rank writes `rank_<n>.json` there, in place of any earlier trace.
+        name: The handler's label in messages and params.
+
+    Raises:
+        ValueError: `skip` is below 0, `record` is below 1, or `directory` is a URL.
+
+    Examples:
+        >>> import os
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import Profile
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> _ = engine.attach(Profile(skip=1, record=2)).run([(torch.ones(2, 4), torch.ones(2, 1))], max_steps=4)
+        >>> os.listdir("profile")
+        ['rank_0.json']
     """
 
     claims = ("run the torch profiler",)

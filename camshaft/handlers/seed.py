@@ -5,10 +5,31 @@ from camshaft.kit import check_integer, derive_seed, run_of, seed_all
 
 
 class Seed(Handler):
-    """Seed torch, `random` and numpy at the run's start. A checkpoint's random state comes after, and wins.
+    """Seed torch, `random` and numpy at the run's start.
 
-    Data and ensemble ranks get different seeds, and tensor-parallel peers the same. The model
-    exists by then, so call `torch.manual_seed` yourself for its initial weights, unless `Materialize` draws them.
+    The model exists by then, so call `torch.manual_seed` yourself for its initial weights, unless `Materialize` draws
+    them. A `Loader` has its own `seed` for the order of the data. A resumed run goes on with the checkpoint's random
+    state instead.
+
+    Each data-parallel or ensemble rank gets another seed, which is derived from `n`. Tensor-parallel peers compute one
+    model together, so they share a seed.
+
+    Args:
+        n: The seed.
+        name: The handler's label in messages and params.
+
+    Raises:
+        ValueError: `n` is not a whole number of at least 0.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import Seed
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> _ = engine.attach(Seed(7)).run([(torch.ones(2, 4), torch.ones(2, 1))])
+        >>> torch.initial_seed()
+        7
     """
 
     claims = ("seed the run",)

@@ -14,10 +14,37 @@ _TOTALS = ("samples", "targets", "elapsed_seconds", "wall_seconds")
 
 
 class Throughput(Handler):
-    """Put `throughput/...` in the metrics: rates over the last `steps` steps, and totals across resumes.
+    """Measure how fast the run goes, and how much data it has seen.
 
-    Samples and targets are those of all ranks; times and memory are this rank's. Rates leave out
-    validation and saving. Times are the host's, so that measuring never waits for a device.
+    After each step, the handler reports these metrics under `throughput/`:
+
+    - `samples_per_second` and `targets_per_second`, over the last `steps` steps. Targets are what the loss is a mean
+      over, such as tokens. The time for validation and saving is left out.
+    - `data_seconds` and `compute_seconds`: a step's mean wait for its batches, and the rest of its time.
+    - `samples` and `targets`: the totals, across resumes.
+    - `elapsed_seconds`: the time spent running, across resumes.
+    - `wall_seconds`: the time since the run first started, with the gaps between resumes.
+    - `peak_memory_bytes`: the most memory that torch has had allocated, on CUDA only.
+
+    Samples and targets are those of all ranks, while times and memory are this rank's. The handler reads the host's
+    clock and never waits for a GPU. There, its times are right on average and not for a single step.
+
+    Args:
+        steps: How many of the latest steps the rates and the mean times cover.
+        name: The handler's label in messages, params and checkpoints.
+
+    Raises:
+        ValueError: `steps` is not a whole number of at least 1.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import Throughput
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> state = engine.attach(Throughput()).run([(torch.ones(8, 4), torch.ones(8, 1))], max_steps=3)
+        >>> state.metrics["throughput/samples"]
+        24.0
     """
 
     claims = ("measure the throughput",)

@@ -23,11 +23,39 @@ _last_rates: WeakKeyDictionary[Optimizer, list[float]] = WeakKeyDictionary()
 
 
 class WarmupCosine(Handler):
-    """Rise linearly to each group's own rate, then follow a cosine so that the last step uses `min_lr`.
+    """Raise the learning rate linearly, and then lower it along a cosine.
 
-    The length is the run's unless `total_steps` is given. The default warm-up is a tenth of it,
-    from 1 to 5,000 steps. The rate follows from the step alone, so there is nothing to save.
-    Under `Alternate`, each optimizer counts its own updates, and `step` aims the handler at one step alone.
+    The peak is the rate that each parameter group has in the optimizer. The rate follows from the step alone, so the
+    handler saves nothing, and raising a resumed run's limit stretches the schedule.
+
+    Under `Alternate`, each optimizer's schedule counts that optimizer's updates. If another step's skips give it more
+    updates than were planned, those keep the last rate.
+
+    Args:
+        warmup_steps: The number of updates until the peak. The default is a tenth of the length, from 1 to 5,000.
+        total_steps: The schedule's length in updates, with the warm-up. The default is the run's length. If the data
+            has no length, give this or the run's `max_steps`. An adopted step function that accumulates needs it too.
+        min_lr: The rate of the last step, and of any steps beyond `total_steps`.
+        name: The handler's label in messages and params.
+        step: Under `Alternate`, the name of the one step whose optimizers are scheduled.
+
+    Raises:
+        ValueError: An option is out of range, or the warm-up is longer than `total_steps`. The run raises it at its
+            start if the length is unknown, or if `min_lr` is above the optimizer's rate.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, Events, TrainStep
+        >>> from camshaft.handlers import WarmupCosine
+        >>> model, rates = torch.nn.Linear(4, 1), []
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> engine = Engine(TrainStep(model, optimizer, torch.nn.MSELoss())).attach(WarmupCosine(warmup_steps=2))
+        >>> @engine.on(Events.OPTIMIZER_STEPPED)
+        ... def note_rate():
+        ...     rates.append(optimizer.param_groups[0]["lr"])
+        >>> _ = engine.run([(torch.ones(2, 4), torch.ones(2, 1))], max_steps=5)
+        >>> [round(rate, 3) for rate in rates]
+        [0.05, 0.1, 0.075, 0.025, 0.0]
     """
 
     needs = "model"
@@ -81,7 +109,7 @@ class WarmupCosine(Handler):
         groups = [group for optimizer in self._totals for group in optimizer.param_groups]
         peak = max(float(group.setdefault("initial_lr", float(group["lr"]))) for group in groups)
         if self.min_lr > peak:
-            raise ValueError(f"min_lr ({self.min_lr}) is above the optimizer's rate ({peak}). Lower it.")
+            raise ValueError(f"min_lr ({self.min_lr}) is above the optimizer's rate ({peak}). Lower min_lr.")
         self._totals = {each: self.total_steps or run.total_updates(each) or 0 for each in self._totals}
 
     @on(Events.STEP_STARTED, phase=Phase.PLAN)
@@ -104,7 +132,7 @@ class WarmupCosine(Handler):
         if window.batches > window.size and self.total_steps is None:
             warn(
                 "The step function has not updated on every batch, so WarmupCosine's schedule is too long. "
-                "If it accumulates, pass total_steps."
+                "If the function accumulates gradients, pass the number of updates to WarmupCosine as total_steps."
             )
 
     @on(Events.ITERATION_STARTED | Events.COMPLETED, phase=Phase.PLAN)
@@ -113,7 +141,7 @@ class WarmupCosine(Handler):
         if self.total_steps is None and total not in (None, self._planned):
             warn(
                 f"The data has changed the run's length to {total} steps, but {self.name} was planned for "
-                f"{self._planned}, and cannot follow. Pass it the true total_steps."
+                f"{self._planned}, and keeps that schedule. Pass the true length to {self.name} as total_steps."
             )
             self._planned = total
 

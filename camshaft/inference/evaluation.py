@@ -25,26 +25,46 @@ def evaluate(
     handlers: Iterable[Handler] = (),
     alone: bool = False,
 ) -> dict[str, Any]:
-    """Return the loss and each metric by name, over all of the data, with the same values on any number of ranks.
+    """Score a model on a set of data, with no optimizer and no engine.
 
-    Every rank must call it. The model's modes, device and dtype and the random state are left as they were found.
+    On several ranks, every rank must make the call, with the same weights. The ranks share the data out, so that each
+    sample counts once, and all get the same result. The model's modes, device and dtype and the random state are left
+    as they were found. Work that takes more than ten seconds shows its progress on standard error.
+
+    Without a `loss_fn`, the call of the model and the loss depend on the other arguments:
+
+    - With no metrics, the model is called with all of the batch's items, and returns its own loss.
+    - With metrics and batches `(x, y)`, the model is called with `x`, and there is no loss.
+    - With metrics and batches that are mappings, the model is called with the mapping as keywords. The loss is the
+      model's own if the batch has "labels", and otherwise there is none.
+    - With metrics and a `forward`, there is no loss.
 
     Args:
-        model: it runs in eval mode, under `torch.no_grad()`.
-        data: batches, such as a `Loader`, a `DataLoader`, a list or a stream. Data that is the same on all ranks
-            is dealt out, so that each sample counts once.
-        loss_fn: as for `TrainStep`. Without it, the model returns its own loss. With metrics and no `loss_fn` there
-            is a loss only if the default forward is used on a mapping that has "labels".
-        metrics: a dict by name, as for `Validate`.
-        forward: `forward(model, batch)` returns the prediction and the target. The default unpacks `(x, y)`. It may
-            also be a `Forecast`, which scores a rollout lead by lead.
-        handlers: such as `ToDevice`, `MixedPrecision`, `Shard`, `EnsembleGather` and `Seed`.
-        alone: go through all of the data on this rank, and wait for no other.
+        model: The model. It runs in eval mode, under `torch.no_grad()`.
+        data: The batches, such as a `Loader`, a `DataLoader`, a list or a stream.
+        loss_fn: `loss_fn(prediction, target)`, as for `TrainStep`.
+        metrics: Metrics by name, of any kind that `Validate` takes.
+        forward: `forward(model, batch)` returns the prediction and the target. With a `loss_fn`, the default calls
+            the model with `x` of a batch `(x, y)`. It may also be a `Forecast`, which scores a rollout lead by lead.
+        handlers: Handlers that set the model up or act on a validation, such as `ToDevice`, `MixedPrecision`,
+            `Seed`, `Shard` and `EnsembleGather`. `Shard`, `TensorParallel` and `Compile` change the model for good.
+        alone: Whether this rank goes through all of the data by itself, and waits for no other rank.
 
-    >>> import torch
-    >>> batches = [(torch.tensor([1.0, 2.0]), torch.zeros(2)), (torch.tensor([6.0]), torch.zeros(1))]
-    >>> evaluate(nn.Identity(), batches, nn.L1Loss())
-    {'loss': 3.0}
+    Returns:
+        A dict with "loss", which is the mean over all targets, and each metric by its name.
+
+    Raises:
+        TypeError: An argument is of the wrong kind, such as a metric's class in place of an instance.
+        ValueError: The data is empty, a handler acts only on training, the ranks have different weights, or `alone`
+            is given with a sharded model.
+        RuntimeError: Another rank did not make the call in time.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import evaluate
+        >>> batches = [(torch.tensor([1.0, 2.0]), torch.zeros(2)), (torch.tensor([6.0]), torch.zeros(1))]
+        >>> evaluate(torch.nn.Identity(), batches, torch.nn.L1Loss())
+        {'loss': 3.0}
     """
     check_data(data, "evaluate")
     check_metrics(metrics)

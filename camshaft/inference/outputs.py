@@ -44,7 +44,10 @@ def joined(batches: Sequence[Any], sizes: Sequence[int], order: Tensor | None = 
     """Join the outputs of batches of these sizes. Sample i of the result is sample `order[i]` of them all."""
     first, kinds = batches[0], dict.fromkeys(map(_kind, batches))
     if len(kinds) > 1:
-        raise Unjoinable(f"The {path} is {' in one batch, and '.join(list(kinds)[:2])} in another. Return one kind.")
+        raise Unjoinable(
+            f"The {path} is {' in one batch, and '.join(list(kinds)[:2])} in another. "
+            "Pass a forward that returns the same kind of value for every batch."
+        )
     if first is None:
         return None
     if isinstance(first, Tensor | np.ndarray):

@@ -30,26 +30,40 @@ def predict(
     write: Callable[[list[int], Any], Any] | None = None,
     alone: bool = False,
 ) -> Any:
-    """Return the model's outputs for each sample, on the host and in the data's order, on every rank.
+    """Return a model's outputs for each sample, in the data's order.
 
-    Tensors and arrays are joined along their first axis, and lists with an item for each sample are chained.
-    Dicts, tuples and dataclasses keep their structure. The order of a shuffled loader is that of its dataset.
-
-    Every rank must call it. The model's modes, device and dtype and the random state are left as they were found.
+    The outputs are on the host, in the dtype that the model gave them. The order of a shuffled loader is that of its
+    dataset. On several ranks, every rank must make the call, with the same weights. The ranks share the data out, and
+    all get the whole result. The model's modes, device and dtype and the random state are left as they were found.
+    Work that takes more than ten seconds shows its progress on standard error.
 
     Args:
-        model: it runs in eval mode, under `torch.no_grad()`.
-        data: batches, such as a `Loader`, a `DataLoader`, a list or a stream. Data that is the same on all ranks
-            is dealt out, so that each sample comes once.
+        model: The model. It runs in eval mode, under `torch.no_grad()`.
+        data: The batches, such as a `Loader`, a `DataLoader`, a list or a stream.
         forward: `forward(model, batch)` returns the batch's outputs. The default calls the model with a tuple's first
-            item, with a mapping as keywords, or with the batch. It may also be a `Forecast`.
-        handlers: such as `ToDevice`, `MixedPrecision`, `Shard`, `EnsembleGather` and `Seed`.
-        write: `write(indices, outputs)` is called for each batch, on the rank that computed it. The indices are
-            the samples' places in the data. Nothing is kept, and the result is None.
-        alone: go through all of the data on this rank, and wait for no other.
+            item, with a mapping as keywords, or else with the batch. It may also be a `Forecast`.
+        handlers: Handlers that set the model up or act on a validation, such as `ToDevice`, `MixedPrecision`,
+            `Seed`, `Shard` and `EnsembleGather`. `Shard`, `TensorParallel` and `Compile` change the model for good.
+        write: `write(indices, outputs)` is called for each batch, on the rank that computed it, and no output is
+            kept. The indices are a list of the samples' places in the data. The outputs may be of any kind.
+        alone: Whether this rank goes through all of the data by itself, and waits for no other rank.
 
-    >>> predict(nn.ReLU(), Loader(torch.tensor([3.0, -1.0, 2.0]), 2, shuffle=True))
-    tensor([3., 0., 2.])
+    Returns:
+        The outputs of all batches. Tensors and arrays are joined along their first axis, and lists with an item for
+        each sample are chained. Dicts, tuples and dataclasses keep their structure. With `write`, the result is None,
+        and comes once all ranks have finished.
+
+    Raises:
+        TypeError: An argument is of the wrong kind, or an output cannot be sent to the other ranks.
+        ValueError: The outputs cannot be joined by sample, the loader would leave samples out (as with `drop_last`),
+            a handler acts only on training, or the ranks have different weights.
+        RuntimeError: Another rank did not make the call in time.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Loader, predict
+        >>> predict(torch.nn.ReLU(), Loader(torch.tensor([3.0, -1.0, 2.0]), 2, shuffle=True))
+        tensor([3., 0., 2.])
     """
     check_data(data, "predict")
     _check_loader(data)
@@ -95,14 +109,14 @@ def _check_loader(data: Any) -> None:
     if getattr(data, "batch_sampler", ()) is None:  # a DataLoader that leaves the batching to its sampler or dataset
         for sampler in (data.sampler, getattr(data.sampler, "sampler", None)):
             if isinstance(sampler, RandomSampler) or (isinstance(sampler, DistributedSampler) and sampler.shuffle):
-                raise ValueError("With batch_size=None, a shuffled order cannot be undone. Use a loader in order.")
+                raise ValueError("With batch_size=None, predict cannot undo a shuffled order. Turn shuffling off.")
 
 
 def _check_joinable(share: Share, data: Any) -> None:
     if not share.is_ordered:
         raise ValueError(
-            "The ranks have different data, so there is no one order to join their outputs in. Give every rank "
-            "the whole data, which predict deals out, or use camshaft.Loader, or pass write=."
+            "The ranks have different data, so predict has no order in which to join their outputs. Give every rank "
+            "the whole data, which predict then shares out, or use camshaft.Loader, or pass write=."
         )
     if share.sampled is not None and hasattr(data.dataset, "__len__") and share.sampled != len(data.dataset):
         raise ValueError(f"The sampler gives {share.sampled} samples of a dataset of {len(data.dataset)}. {_ONCE_EACH}")

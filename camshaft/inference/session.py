@@ -119,7 +119,10 @@ def _still_needed(handlers: list[Handler], model: nn.Module, alone: bool) -> Ite
     """Leave out what an earlier run or call has done to the model, so that the same handlers serve twice."""
     split, distributed = is_split(model), is_distributed(model)
     if alone and split:
-        raise ValueError("This rank holds only a part of the model, so it cannot work alone. Call on all ranks.")
+        raise ValueError(
+            "This rank holds only a part of the model, so it cannot work alone. "
+            "Leave out alone=True, and make the call on all ranks."
+        )
     for handler in handlers:
         if Claim.SYNC_GRADIENTS in handler.claims:
             if not alone and not distributed:

@@ -64,7 +64,8 @@ class Builder:
         scheduler = self._factory(self.optimizer, length or 1)
         if not is_scheduler(scheduler) or scheduler.optimizer is not self.optimizer:
             raise TypeError(
-                f"The function must return a scheduler of the optimizer that it is given, not {scheduler!r}."
+                f"The function passed to {name} must return a scheduler of the optimizer that it is given, "
+                f"not {scheduler!r}."
             )
         driver = self.driver = Driver(scheduler, self._per, self._metric)
         rates = [float(group.get("initial_lr", group["lr"]) or 0) for group in self.optimizer.param_groups]

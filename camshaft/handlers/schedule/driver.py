@@ -40,7 +40,10 @@ class Driver:
         if self.metric is None and step.needs_score:
             raise ValueError(f"{kind} needs a metric, as in Schedule(scheduler, metric='valid/loss').")
         if self.metric is not None and (per != "step" or not step.takes("score")):
-            raise ValueError("metric= is for a scheduler that takes a score after each validation, and excludes per=.")
+            raise ValueError(
+                "metric= is for a scheduler that takes a score after each validation, such as ReduceLROnPlateau, and "
+                f"cannot be combined with per=. Leave out {'per=' if step.takes('score') else 'metric='}."
+            )
         # timm's schedulers take both calls, and silently ignore the one for the other unit.
         in_epochs = getattr(self.scheduler, "t_in_epochs", step.takes("epoch"))
         if in_epochs and self.per == "step":

@@ -14,18 +14,54 @@ from .lengths import warn_of_another_length
 
 
 class Schedule(Handler):
-    """Step a learning-rate scheduler.
+    """Step a learning-rate scheduler, and keep its state in checkpoints.
+
+    Give the handler a scheduler, or a function that builds one from the run's length. A ready-made scheduler draws a
+    warning if it was built for another length than the run's. That is checked for torch's one-cycle, cosine,
+    polynomial and falling linear schedules, and for those of transformers, diffusers and timm.
+
+    A scheduler is given what its `step` method asks for, and options that do not fit it are refused before the first
+    step:
+
+    - torch's, transformers' and diffusers' schedulers get `step()`, after each update or with `per="epoch"`.
+    - `ReduceLROnPlateau` and transformers' `GreedyLR` need `metric`, and get `step(score)`.
+    - timm's need `per="epoch"`, and get `step(epochs completed)`. One with `t_in_epochs=False` needs no option, and
+      gets `step_update(steps completed)`.
+    - timm's `PlateauLRScheduler` needs `metric` and a validation that is scheduled in epochs. It gets
+      `step(epochs completed, score)` after each epoch. A checkpoint keeps the patience that timm's own state omits.
+    - In your own scheduler, a required parameter of `step` gets the epochs completed, the steps completed or the
+      score, if it has a name such as `epoch`, `step` or `metric`.
+
+    Under `Alternate`, each optimizer's schedule counts that optimizer's updates. If another step's skips give it more
+    updates than were planned, those keep the last rate.
 
     Args:
-        scheduler: a scheduler, or a function `(optimizer, total_steps)` that builds one. The function is called
-            as each run starts, for each optimizer, with its number of updates, or of epochs for per="epoch".
-        per: "step" steps it after each update of its optimizer, and "epoch" after each epoch. A scheduler whose
-            `step` requires the epoch or the step, as timm's do, is given the number that have been completed.
-        metric: steps it after each validation instead, with this metric's value, as `ReduceLROnPlateau` needs.
-        step: with a function, builds schedulers for only this one of an `Alternate`'s steps.
+        scheduler: A scheduler, or a function `(optimizer, total_steps)` that returns one. The function is called for
+            each optimizer as a run starts. `total_steps` is the number of updates, or with `per="epoch"` the number
+            of epochs, an unfinished last one included. If a resumed run has another length, or the function sets
+            other options, the new schedule is built and advanced to the run's step.
+        per: "step" steps the scheduler after each applied update, and "epoch" after each epoch.
+        metric: The name of a metric, such as "valid/loss". The scheduler is then stepped after each validation, with
+            that metric's value. Do not give `per` as well.
+        name: The handler's label in messages, params and checkpoints.
+        step: Under `Alternate`, the name of the one step whose optimizers are scheduled.
 
-    >>> from torch.optim.lr_scheduler import OneCycleLR
-    >>> schedule = Schedule(lambda optimizer, total_steps: OneCycleLR(optimizer, 0.01, total_steps))
+    Raises:
+        TypeError: `scheduler` is neither a scheduler nor a function of two arguments.
+        ValueError: `per` or `metric` does not fit the scheduler.
+
+    Examples:
+        >>> import torch
+        >>> from torch.optim.lr_scheduler import LinearLR
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import Schedule
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> engine = Engine(TrainStep(model, optimizer, torch.nn.MSELoss()))
+        >>> schedule = Schedule(lambda optimizer, total_steps: LinearLR(optimizer, 1.0, 0.1, total_steps))
+        >>> _ = engine.attach(schedule).run([(torch.ones(2, 4), torch.ones(2, 1))], max_steps=10)
+        >>> round(optimizer.param_groups[0]["lr"], 6)
+        0.01
     """
 
     needs = "model"
@@ -74,7 +110,10 @@ class Schedule(Handler):
             occasions |= {"epoch"} if self._given.takes_epoch and self.metric else set()
         else:
             owner = "this engine" if self.step is None else repr(self.step)
-            raise ValueError(f"The scheduler drives an optimizer that {owner} does not step. Build it on that one.")
+            raise ValueError(
+                f"The scheduler drives an optimizer that {owner} does not step. "
+                "Build the scheduler on the optimizer that you gave to the step."
+            )
         attachment.claim(*rate_claims(map(attachment.run.state.optimizers.index, optimizers), sorted(occasions)))
 
     @on(Events.STARTED, phase=Phase.SEED)

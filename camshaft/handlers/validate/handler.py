@@ -27,7 +27,27 @@ from .tally import Tally, check_metrics
 
 @dataclass(frozen=True)
 class ValidationSet:
-    """One of `Validate`'s sets, where it has its own loss, forward function or further metrics."""
+    """Data for `Validate` that has its own loss, forward function or further metrics.
+
+    Args:
+        data: The batches, such as a `Loader`, a `DataLoader` or a list.
+        loss_fn: Replaces the step's loss function for this set.
+        forward: Replaces the step's forward function for this set. `forward(model, batch)` returns the prediction
+            and the target. Under `Alternate`, it gets the dict of all models.
+        metrics: Metrics by name, which this set reports in addition to those of `Validate`.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import Validate, ValidationSet
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> batches = [(torch.ones(2, 4), torch.ones(2, 1))]
+        >>> shifted = ValidationSet(batches, forward=lambda model, batch: (model(batch[0] + 0.1), batch[1]))
+        >>> state = engine.attach(Validate({"clean": batches, "shifted": shifted})).run(batches)
+        >>> sorted(name for name in state.metrics if name.startswith("valid/"))
+        ['valid/clean/loss', 'valid/loss', 'valid/shifted/loss']
+    """
 
     data: Iterable[Any]
     loss_fn: Callable[[Any, Any], Any] | None = None
@@ -36,20 +56,49 @@ class ValidationSet:
 
 
 class Validate(Handler):
-    """Report `valid/loss` and `valid/<metric>` as means over all targets of all ranks.
+    """Measure the model on held-out data during a run, and report `valid/loss` and `valid/<metric>`.
 
-    Modes and random states are left as they were found. A long validation shows its progress on standard error.
+    The loss is the mean over all targets of all ranks, summed in float64. The model runs in eval mode under
+    `torch.no_grad()`, and afterwards has the modes and the weights that it had before. The random state is put back
+    too, so validating does not change the training. A validation that takes more than ten seconds shows its
+    progress on standard error.
+
+    On several ranks, use a `Loader`, which gives each sample to one rank. Other data that is the same on all ranks is
+    scored whole by every rank, unless `max_batches` is given. Means are then still right, but a count, such as a
+    confusion matrix, is multiplied by the number of ranks.
+
+    Under `Alternate`, each step scores each batch, and reports `valid/<step>/loss` and so on. To score a model
+    outside a run, use `camshaft.evaluate`.
 
     Args:
-        data: batches, a `ValidationSet`, or a dict of named sets. Each set reports `valid/<set>/<metric>`, and
-            `valid/<metric>` is the mean over the sets that have it.
-        when: the schedule.
-        metrics: a dict by name. A metric is an ignite metric, a torchmetrics one, or a function
-            `(prediction, target)` that returns a mean or a dict of means. On any ranks, it has the value that one
-            process would get.
-        at_start: also validate before the first step.
-        prefix: replaces `valid` in the names.
-        max_batches: use only each set's first batches, counted over all ranks together.
+        data: The batches, a `ValidationSet`, or a dict that gives each of several such sets a name. A named set
+            reports `valid/<set>/<metric>`, and `valid/<metric>` is the plain mean over the sets that have the metric.
+        when: How often to validate. The run's last step is always validated.
+        metrics: Metrics by name. Each is an ignite metric, a torchmetrics metric, another object with `reset`,
+            `update` and `compute`, or a function `(prediction, target)`. A function returns the batch's mean, a
+            `Loss` with its own count, or a dict of these.
+        at_start: Whether to validate before the first step too. A resumed run does not do that again.
+        prefix: Replaces `valid` in the names. A second `Validate` needs another prefix.
+        name: The handler's label in messages and params.
+        max_batches: Ends each set after this many batches, counted over all ranks together. With a `Loader`, these
+            are the same samples each time and on any number of ranks. A list, a `DataLoader` or a stream that is the
+            same on all ranks is shared out between them, so that no batch counts twice.
+
+    Raises:
+        TypeError: `when` is not an `Every`, or `metrics` is not a dict of metric instances and functions.
+        ValueError: The data can be read only once, as a generator can, or a metric is named "loss".
+
+    Examples:
+        >>> import torch
+        >>> from ignite.metrics import Accuracy
+        >>> from camshaft import Engine, Every, TrainStep
+        >>> from camshaft.handlers import Validate
+        >>> model = torch.nn.Linear(2, 2)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=1), torch.nn.CrossEntropyLoss()))
+        >>> batches = [(torch.eye(2), torch.tensor([0, 1]))]
+        >>> validate = Validate(batches, when=Every(steps=5), metrics={"accuracy": Accuracy()})
+        >>> engine.attach(validate).run(batches, max_steps=10).metrics["valid/accuracy"]
+        1.0
     """
 
     needs = "model"
@@ -84,7 +133,19 @@ class Validate(Handler):
         self._unlogged: set[str] = set()
 
     def run(self, engine: IgniteEngine) -> dict[str, Any]:
-        """Evaluate now, on all ranks, and return the metrics. No handler acts on them."""
+        """Validate now, outside the schedule. Every rank must make the call.
+
+        This restores no checkpoint and sends nothing to the sinks, and `EarlyStopping` does not see the result.
+
+        Args:
+            engine: The engine whose model is scored.
+
+        Returns:
+            The metrics by their full names, such as "valid/loss".
+
+        Raises:
+            ValueError: camshaft does not know the engine's model, or a set has no batches.
+        """
         run = run_of(engine)
         self._check_needs(run)
         run.set_up()

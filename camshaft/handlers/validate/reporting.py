@@ -39,7 +39,7 @@ def warn_of_unlogged(run: Run, results: Mapping[str, Any], said: set[str]) -> No
     if names and run.state.layout.rank == 0 and run.handlers_with("on_publish"):
         said.update(names)
         warn(
-            f"Sinks cannot log a sequence of arrays, so these are whole only in state.metrics: {', '.join(names)}. "
+            f"Sinks cannot log a sequence of arrays, so these results are only in state.metrics: {', '.join(names)}. "
             "To log one of the arrays, add a metric that picks it, such as curve[0] for a metric named curve."
         )
 

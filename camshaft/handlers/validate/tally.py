@@ -21,7 +21,7 @@ def check_metrics(metrics: Any) -> None:
         raise TypeError("metrics must be a dict by name, such as {'accuracy': Accuracy()}.")
     for name, metric in by_path(metrics or {}):
         if name == "loss":
-            raise ValueError("The name 'loss' is the loss function's. Give the metric another.")
+            raise ValueError("The name 'loss' is the loss function's. Give the metric another name.")
         if isinstance(metric, type) or not (keeps_its_own_sums(metric) or callable(metric)):
             raise TypeError(f"The metric {name!r} must be a metric instance or a function, not {metric!r}.")
 
@@ -124,7 +124,7 @@ class Tally:
             if len(per_sample) == 2:
                 warn(
                     f"camshaft cannot tell how many values the metric {name!r} is a mean over, so it weights the "
-                    "batches as the loss does. To say, return camshaft.Loss(mean, count=that number)."
+                    "batches as the loss does. To state the number n of values, return camshaft.Loss(mean, count=n)."
                 )
         return count
 

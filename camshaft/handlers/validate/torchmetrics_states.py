@@ -124,7 +124,10 @@ def _reduced(values: list[Tensor], reduction: str, name: str) -> Any:
     if reduction == "STACK":
         return torch.stack(values)
     if not all(torch.equal(values[0], value) for value in values):
-        raise ValueError(f"{name} cannot be merged over ranks. Register it in __init__, with dist_reduce_fx='sum'.")
+        raise ValueError(
+            f"{name} cannot be merged over ranks. "
+            "Register it in the metric's __init__, with add_state(..., dist_reduce_fx='sum')."
+        )
     return values[0]
 
 

@@ -20,28 +20,66 @@ _MANY_STEPS, _MANY_BYTES = 16, 2**30
 
 
 class TrainMetrics(Handler):
-    """Report `train/<name>` over the training batches of all ranks since the last report.
+    """Report metrics as `train/<name>`, over the training batches of all ranks since the last report.
 
-    The metrics see the predictions that the training made anyway. As in `train/loss`, the batches of a
-    skipped update are left out. A checkpoint holds the sums so far, and `EarlyStopping` and `Checkpoint`
-    can take a metric as their score.
+    The handler makes no forward pass of its own, and does not change the training. The metrics see each batch in
+    training mode, with the weights from before that batch's update. `EarlyStopping`, `Checkpoint(score=...)` and
+    `Schedule(metric=...)` can read `train/<name>` at each report, also with no `Validate`. The report is then in
+    `state.validation`. If a metric fails to compute, the run is saved and then raises the error.
+
+    What the metrics see:
+
+    - A skipped update's batches are left out, as they are of `train/loss`. So is a filler, the batch that a rank
+      repeats when it has run out of data before the others. Outputs are therefore held until their update. Beyond
+      256 MiB they are counted at once, with a warning if the update is then skipped.
+    - Each backward pass counts, so a `RolloutStep` is measured over the leads that have a loss. A step that pools
+      several results in one pass lists each `Scored` in its output's `parts`. Batches that a step runs again for the
+      same update, as SAM does, count only the first time.
+    - If the model computes its own loss, the prediction is all that the model returns. Pick the logits in your
+      function or in the metric's `output_transform`.
+    - An adopted step function must return `{"y_pred": prediction, "y": target, "loss": loss}`.
+
+    A run that resumes between two reports gives the same report as an uninterrupted one. For that, a checkpoint holds
+    each attribute in which a metric differs from an unused copy:
+
+    - Such attributes must be tensors, arrays, numbers or text, in lists, tuples, sets, dicts or further objects.
+      With a `Checkpoint`, anything else is refused after the first step. Give such a metric `state_dict` and
+      `load_state_dict`, which are then used instead. State outside the metric, such as a global, is not saved.
+    - On another number of ranks, or with other metrics, the sums start again. A warning says which steps the next
+      report leaves out.
+
+    What it costs:
+
+    - A metric that keeps its batches grows until the next report, and so do the checkpoints in between. On several
+      ranks, batches are also kept for a metric that does not declare its sums, and each is copied to the host. A
+      warning comes once a rank keeps over 1 GiB. Report more often, or use a metric that keeps only sums.
+    - Otherwise the handler waits for a GPU only at a report, or for a function whose count cannot be read. A metric
+      may wait by itself. To make that rarer, pass `device=` to ignite's, and `validate_args=False` to torchmetrics'.
 
     Args:
-        metrics: by name, any metrics that `Validate` takes. The handler works on copies of them, so
-            `Validate` may be given the same objects.
-        when: the schedule of the reports.
-        step: where several steps take turns, the one to measure. Its metrics are `train/<step>/<name>`.
-        name: the handler's name, which a second `TrainMetrics` for the same step needs.
+        metrics: Metrics by name, of any kind that `Validate` takes. The handler works on copies, so `Validate` may
+            be given the same objects. The copies share modules that have parameters, such as a pretrained network.
+        when: How often to report. There is also a report at the run's end. Sinks get each at once, as
+            `training_metrics`, whatever the schedule of the `EventBus`.
+        step: Under `Alternate`, the name of the step to measure, which is then required. The metrics are reported
+            as `train/<step>/<name>`. Attach one handler for each step.
+        name: The handler's label in messages, params and checkpoints. A second one for the same step needs a name.
 
-    >>> import torch
-    >>> from ignite.metrics import Accuracy
-    >>> from camshaft import TrainStep
-    >>> model = torch.nn.Linear(2, 2, bias=False)
-    >>> _ = torch.nn.init.eye_(model.weight)
-    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.CrossEntropyLoss()))
-    >>> batches = [(torch.eye(2), torch.tensor([0, 1])), (torch.eye(2), torch.tensor([0, 0]))]
-    >>> engine.attach(TrainMetrics({"accuracy": Accuracy()})).run(batches).metrics["train/accuracy"]
-    0.75
+    Raises:
+        TypeError: `when` is not an `Every`, or `metrics` is not a dict of metric instances and functions.
+        ValueError: There is no metric, or one has a name that is taken, such as "loss" or "lr".
+
+    Examples:
+        >>> import torch
+        >>> from ignite.metrics import Accuracy
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import TrainMetrics
+        >>> model = torch.nn.Linear(2, 2, bias=False)
+        >>> _ = torch.nn.init.eye_(model.weight)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.CrossEntropyLoss()))
+        >>> batches = [(torch.eye(2), torch.tensor([0, 1])), (torch.eye(2), torch.tensor([0, 0]))]
+        >>> engine.attach(TrainMetrics({"accuracy": Accuracy()})).run(batches).metrics["train/accuracy"]
+        0.75
     """
 
     needs = "model"
@@ -81,7 +119,10 @@ class TrainMetrics(Handler):
 
     def on_attach(self, attachment: Attachment) -> None:
         if len(steps := attachment.aim(self.step)) > 1:
-            raise ValueError(f"The outputs of {' and '.join(steps)} cannot be mixed. Give {self.name} a step=.")
+            raise ValueError(
+                f"The outputs of the steps {' and '.join(steps)} cannot be mixed in one metric. "
+                f"Give {self.name} a step= that names the step to measure."
+            )
         attachment.claim(*(f"report {name}" for name in self._names))
         attachment.wrap_passes(self._note_pass)
         self._run = attachment.run
@@ -101,8 +142,8 @@ class TrainMetrics(Handler):
                 self._period.load_state_dict(loaded)
             elif loaded["steps"]:
                 warn(
-                    f"{self.name} cannot carry on its sums, since {misfit}. Its next report covers only the steps "
-                    f"after step {state.step}, and leaves out the {loaded['steps']} before."
+                    f"{self.name} cannot use the running totals in the checkpoint, since {misfit}. Its next report "
+                    f"covers only the steps after step {state.step}, and leaves out the {loaded['steps']} before."
                 )
 
     # Taking the outputs
