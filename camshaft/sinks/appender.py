@@ -41,7 +41,9 @@ class Appender:
         except OSError as error:
             if not self._warned:
                 self._warned = True
-                self._say(f"Cannot write {self.path}: {error.strerror}. Reports wait in memory meanwhile.")
+                self._say(
+                    f"Cannot write {self.path}: {error.strerror}. Reports wait in memory until it can be written."
+                )
         return not self._waiting
 
     def close(self) -> None:

@@ -25,11 +25,33 @@ _METRIC_TOPICS = ("training_step", "training_metrics", "validation")
 
 
 class JsonlSink(Sink):
-    """Writes one JSON object a line: `topic`, `step`, `time` and the message's values by name.
+    """Write each message as one line of JSON, with `topic`, `step`, `time` and the message's values by name.
 
-    A resumed run first cuts the lines after its step, so no step is there twice. Incidents stay,
-    each once. Another run's file is set aside as `metrics.1.jsonl`, `metrics.2.jsonl` and so on.
-    JSON has no non-finite numbers, so they are written as "NaN", "Infinity" and "-Infinity", which `float` reads.
+    A line is handed to the system at once, so it survives a kill. A resumed run first cuts the lines after its step,
+    so no step is there twice. Incidents are not cut. If the file belongs to another run, it is renamed to
+    `metrics.1.jsonl`, `metrics.2.jsonl` and so on, with a notice.
+
+    JSON has no numbers that are not finite, so those are the strings "NaN", "Infinity" and "-Infinity", which `float`
+    reads. Pictures and published files go into `metrics_figures/` and `metrics_files/`, beside `metrics.jsonl`.
+
+    Args:
+        path: The file, on a mounted file system. Missing folders are made.
+
+    Raises:
+        ValueError: `path` is a folder, or a URL such as `s3://...`.
+
+    Examples:
+        >>> import json, pathlib
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import EventBus
+        >>> from camshaft.sinks import JsonlSink
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> state = engine.attach(EventBus(JsonlSink("metrics.jsonl"))).run([(torch.ones(2, 4), torch.ones(2, 1))] * 20)
+        >>> lines = map(json.loads, pathlib.Path("metrics.jsonl").read_text().splitlines())
+        >>> [line["step"] for line in lines if line["topic"] == "training_step"]
+        [10, 20]
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

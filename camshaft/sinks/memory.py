@@ -10,17 +10,22 @@ _OWN_COLUMNS = ("run_id", "step", "time")
 
 
 class MemorySink(Sink):
-    """Keeps the history for a notebook, as rows that `pandas.DataFrame` takes.
+    """Keep a run's history in memory, as `rows` that `pandas.DataFrame` takes.
 
-    It holds what it has received, so after a resume in a new process the rows begin at that step.
-    A run that resumes in the same process replaces the rows of the steps that it trains again.
+    One sink can serve a sweep, whose runs differ in `run_id`. A run that resumes with the same sink replaces the rows
+    of the steps that it trains again. The rows are not in a checkpoint, so a new sink begins at the resumed step.
 
-    >>> sink = MemorySink()
-    >>> sink.receive(Message("run_started", 0, {"run_id": "a"}))
-    >>> sink.receive(Message("training_step", 10, {"train/loss": 0.5}, time=1.0))
-    >>> sink.receive(Message("validation", 10, {"valid/loss": 0.75}))
-    >>> sink.rows
-    [{'run_id': 'a', 'step': 10, 'time': 1.0, 'train/loss': 0.5, 'valid/loss': 0.75}]
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import EventBus
+        >>> from camshaft.sinks import MemorySink
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> history = MemorySink()
+        >>> state = engine.attach(EventBus(history)).run([(torch.ones(2, 4), torch.ones(2, 1))] * 20)
+        >>> [(row["step"], row["train/lr"]) for row in history.rows]
+        [(10, 0.001), (20, 0.001)]
     """
 
     def __init__(self) -> None:
@@ -29,7 +34,11 @@ class MemorySink(Sink):
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """A dict for each step of each run, in order: `run_id`, `step`, `time` and that step's values by name."""
+        """A dict for each reported step of each run, in order.
+
+        A row has `run_id`, `step`, `time`, and that step's training metrics, validation metrics and published values.
+        If a name gets two values at one step, the later one stays.
+        """
         return [dict(rows[step]) for rows in self._runs.values() for step in sorted(rows)]
 
     def receive(self, message: Message) -> None:

@@ -19,9 +19,32 @@ _KEPT = "incidents.jsonl"
 
 
 class TensorBoardSink(Sink):
-    """Writes each run to `directory/<run id>`, for `tensorboard --logdir directory`.
+    """Write each run to `directory/<run id>`, to be viewed with `tensorboard --logdir directory`.
 
-    A resumed run continues in its folder, and has TensorBoard forget the steps that it repeats.
+    A resumed run continues in its folder, and TensorBoard drops the steps that the run repeats. A hang or a restart
+    in those steps stays, since the sink writes it again from `incidents.jsonl` in the run's folder.
+
+    The params, the run's description and the reason why it ended are in the Text tab, under `run/`. Published files
+    are copied to `files/` in the run's folder, and a PNG among them is shown as an image.
+
+    Args:
+        directory: The folder for all runs, on a mounted file system.
+
+    Raises:
+        ImportError: The `tensorboard` extra is not installed.
+        ValueError: `directory` is a URL such as `s3://...`.
+
+    Examples:
+        >>> import glob
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import EventBus
+        >>> from camshaft.sinks import TensorBoardSink
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> state = engine.attach(EventBus(TensorBoardSink("board"))).run([(torch.ones(2, 4), torch.ones(2, 1))] * 20)
+        >>> len(glob.glob("board/*/events.out.tfevents.*"))
+        1
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:

@@ -23,9 +23,28 @@ _MOST_BINS = 512
 
 
 class WandbSink(Sink):
-    """Logs to Weights & Biases. A resumed training continues the same run.
+    """Log to Weights & Biases. A resumed training continues the same W&B run.
 
-    `options` go to `wandb.init`: `entity`, `dir`, `mode="offline"` and so on.
+    Charts use `trainer/step` as their x axis. W&B cannot forget points, so the steps that a killed run repeats appear
+    twice. The end of a run waits up to a minute for the upload, or 2 seconds after Ctrl-C. This sink has been tested
+    in offline mode only.
+
+    Args:
+        project: The W&B project. The default is W&B's own choice.
+        run_name: The run's name in W&B.
+        params: Settings of your own, which are added to the run's config.
+        **options: Further arguments of `wandb.init`, such as `entity`, `dir` or `mode="offline"`.
+
+    Raises:
+        ImportError: The `wandb` extra is not installed.
+        ValueError: `options` has `id`, `resume`, `reinit`, `name` or `config`, which the sink sets, or `dir` is a URL.
+
+    Examples:
+        >>> from camshaft.handlers import EventBus
+        >>> from camshaft.sinks import WandbSink
+        >>> bus = EventBus(WandbSink("demo", params={"width": 4}, mode="offline"))
+        >>> [type(sink).__name__ for sink in bus.sinks]
+        ['WandbSink']
     """
 
     def __init__(

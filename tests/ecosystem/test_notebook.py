@@ -109,3 +109,19 @@ def test_a_bare_interrupt_leaves_the_kernel_fit_for_another_run(kernel):
     assert errors(stopped) == ["KeyboardInterrupt"] and "last one saved is step 5" in printed(stopped, "stderr")
     again = kernel("make(Checkpoint('bare', Every(steps=5))).run(data);")
     assert "resumes from" in printed(again) and "finished at step 20" in printed(again)
+
+
+RANKS = """
+def train(rank):
+    torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+    make(GradientSync()).run(Loader([(torch.ones(4), torch.ones(1))] * 40, 1))
+
+torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+"""
+
+
+def test_forked_ranks_and_shell_commands_write_over_one_line(kernel):
+    kernel(f"%%writefile train.py\n{SET_UP}\nmake().run(data)")
+    for outputs in (kernel(RANKS), kernel("!{sys.executable} train.py")):
+        progress, ending = printed(outputs).rstrip().split("\n")
+        assert progress.count("\rstep ") == 10 and "\x1b" not in progress and ending.startswith("finished at step 20")

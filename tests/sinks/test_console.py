@@ -28,6 +28,7 @@ class Terminal(io.StringIO):
 def capable_terminal(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.delenv("JPY_PARENT_PID", raising=False)
 
 
 def lines_of(*messages, total=None, **options):
@@ -284,6 +285,21 @@ def test_a_terminal_that_cannot_redraw_gets_plain_lines(monkeypatch):
     monkeypatch.setenv("TERM", "dumb")
     feed(ConsoleSink(screen := Terminal()), started("a"), report(1, 0.0))
     assert screen.getvalue() == "step 1  epoch 1  loss 1\n"
+
+
+def test_a_command_in_a_notebook_writes_over_its_line_with_no_escape_codes(monkeypatch):
+    monkeypatch.setenv("JPY_PARENT_PID", "1")
+    reports = [Message("training_step", 1, {"train/loss": loss}) for loss in (0.125, 1, 2)]
+    mine = Message("mine", 1, {"a": 1})
+    feed(ConsoleSink(screen := Terminal(), min_seconds=0), started("a"), *reports[:2], mine, reports[2], ended(1))
+    assert screen.getvalue().split("\r") == [
+        "",
+        "step 1  loss 0.125",
+        "step 1  loss 1    ",
+        "              ",
+        "step 1  a 1\n",
+        "step 1  loss 2\nfinished at step 1: reached max_steps\n",
+    ]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no pseudo-terminals")

@@ -39,7 +39,10 @@ class _Subscriber:
             if not self._failed:
                 self._failed = True
                 name = getattr(receiver, "__qualname__", type(receiver).__name__)
-                warn(f"{name} raised {error!r} on {message.topic}. Training goes on, and this is said only once.")
+                warn(
+                    f"{name} raised {error!r} on a {message.topic} message. "
+                    "Training goes on, and its further errors are not shown."
+                )
 
 
 class _Outlet(_Subscriber):

@@ -16,8 +16,8 @@ from .watching import TRAINING_SET, Result, Watcher, differing, two_values
 _IN_TIME = (Events.STARTED, Events.OPTIMIZER_STEPPED, Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED)
 _TOO_LATE = (Events.TERMINATE, Events.RUN_ENDING, Events.COMPLETED)
 _ON_EVERY_RANK = (
-    "Its score is read by a handler, and ignite's metrics and sharded models wait for all ranks. "
-    "Watch it and run it on every rank, with no `if rank == 0`."
+    "A handler reads its score on every rank, and ignite's metrics and sharded models wait for all ranks. "
+    "Watch the evaluator and run it on every rank, with no `if rank == 0`."
 )
 
 
@@ -87,8 +87,8 @@ class Evaluators:
             watcher.in_time = self._settled is not None or not state.resumed
         elif event not in _TOO_LATE:
             self._warn_once(
-                "The watched evaluator ran at a moment when no handler can act on its result, so that is only logged. "
-                "For a score, run it in a function that listens to EPOCH_COMPLETED or ITERATION_COMPLETED."
+                "The watched evaluator ran at a moment when no handler can act on its result, so the result is only "
+                "logged. To use it as a score, run the evaluator on EPOCH_COMPLETED or ITERATION_COMPLETED."
             )
 
     def _note_the_weights(self, watcher: Watcher) -> None:
@@ -167,7 +167,10 @@ class Evaluators:
         run = self._run
         for prefix, metric in self.wanted.items() if run.state.finished and run.state.layout.rank == 0 else ():
             if metric not in run.validated and (metric.startswith(prefix) or not self._scored_in):
-                self._warn_once(f"The run has ended, and the watched evaluator never gave {metric!r} as a score.")
+                self._warn_once(
+                    f"The run has ended, and the watched evaluator never gave {metric!r} as a score. Check the "
+                    "metric's name, and run the evaluator on EPOCH_COMPLETED or ITERATION_COMPLETED."
+                )
 
     def take_messages(self) -> list[Message]:
         """Return what the sinks have not been given as a validation."""

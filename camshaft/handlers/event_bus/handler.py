@@ -22,17 +22,48 @@ from .unreported import Unreported
 
 
 class EventBus(Handler):
-    """Turn the run into messages for sinks and subscribers, on the first rank.
+    """Turn a run into messages, and send them to sinks and subscribers on the first rank.
 
-    `training_step` comes on the schedule `when`, with the mean loss over all ranks' targets since
-    the last report. A number in `state.metrics` is sent once, under the step in which it was set.
-    Skips, restarts and whatever is published as an `incident` are sent at once, from any thread.
-    A sink or subscriber that raises is reported once, and training goes on.
+    A `training_step` message comes on the schedule `when`. It has the loss and its terms as means over all ranks'
+    targets since the last report, and the other numbers that were put in `state.metrics` in that step. The bus adds
+    `train/grad_norm` and `train/loss_avg`, a running average of the loss that decays by 0.98 a step. That average is
+    not finite in a report whose loss is not. Validations, saves and incidents do not wait for `when`.
 
-    >>> bus = EventBus()
-    >>> bus.subscribe("samples", lambda message: print(message.values["text"]))
-    >>> bus.publish("samples", {"text": "To be"})
-    To be
+    A number in `state.metrics` is sent once each time that it is assigned, even if it equals the last one. Changing a
+    tensor in place is no assignment. When the number is sent depends on when it was assigned:
+
+    - In a step that is reported: in that step's `training_step`.
+    - In a step between two reports: with the next report, as `training_metrics` of its own step, unless it has been
+      assigned again by then.
+    - On STARTED or EPOCH_STARTED, or during an update that is skipped: as if it were assigned in the next step.
+    - On EPOCH_COMPLETED or COMPLETED, as ignite's metrics are: at once, as `training_metrics` of the last step.
+
+    The run's params hold the optimizer's options as the run first had them. What a schedule or the optimizer changes
+    later is no new param, even after a resume. With `OneCycleLR`, `optimizer.lr` is the peak.
+
+    The run is reported as FAILED if a trained parameter is not finite at its end, or a saved buffer has become NaN.
+    The reason names the tensor, and `run` returns as usual.
+
+    Args:
+        *sinks: Where the messages go, such as `ConsoleSink()`. A sink that raises as the run starts stops the run.
+            After that, a sink that raises gets one warning, and training goes on.
+        when: How often the training is reported.
+        name: The handler's label in messages and params.
+
+    Raises:
+        TypeError: A sink is a class or has no `receive` method, or `when` is not an `Every`.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, Every, TrainStep
+        >>> from camshaft.handlers import EventBus
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> bus = EventBus(when=Every(steps=2))
+        >>> bus.subscribe("training_step", lambda message: print(message.step, sorted(message.values)))
+        >>> state = engine.attach(bus).run([(torch.ones(2, 4), torch.ones(2, 1))] * 4)
+        2 ['epoch', 'train/grad_norm', 'train/loss', 'train/loss_avg', 'train/lr']
+        4 ['epoch', 'train/grad_norm', 'train/loss', 'train/loss_avg', 'train/lr']
     """
 
     reported_metrics = ("train/grad_norm",)
@@ -66,19 +97,49 @@ class EventBus(Handler):
         self._last_ending: dict[str, Any] | None = None
 
     def subscribe(self, topic: str, fn: Callable[[Message], Any]) -> None:
-        """Call `fn(message)` for each message of a topic, or of all with "*"."""
+        """Call a function with each message of a topic, on the first rank.
+
+        Args:
+            topic: A topic such as "validation", or "*" for all.
+            fn: Takes the `Message`. If it raises, there is one warning, and training goes on.
+        """
         self._dispatcher.subscribe(topic, fn)
 
     def publish(self, topic: str, values: Mapping[str, Any]) -> None:
         """Send values to the sinks at the current step, also before or after the run.
 
+        Values are recorded under their own names, with no prefix for the topic. They are copied, so you may go on
+        changing a list or an array. Only a figure is not copied, so make a new one each time if a `MemorySink` is
+        to keep them. What is published before the run waits for it to start. What is published after the run is
+        wrapped in another `run_started` and `run_ended`.
+
+        These values can be published:
+
+        - A number becomes a point of a curve.
+        - Text stays text. None, lists and dicts of plain values, and objects that print as something readable, such
+          as a date or an `argparse.Namespace`, become text.
+        - A vector (a list, an array or a tensor of numbers) becomes a histogram with those counts.
+        - A matrix becomes a heat map, in which white is zero, blue is positive and red is negative. Up to 24 rows
+          and columns, the cells show their numbers. A stack of matrices becomes a grid. `JsonlSink` and `MLflowSink`
+          also keep the numbers, up to about a million of them.
+        - A figure (anything with `savefig`) or a PIL image becomes a picture.
+        - So does a tensor or an array of floats, bytes or booleans with the shape (C, H, W) or (H, W, C), with 1, 3
+          or 4 channels and at least 4 pixels a side. For floats, black and white are 0 and 1, or else -1 and 1, or
+          else the smallest and the largest value. A batch (N, C, H, W), or a list of equal images, becomes one grid.
+        - A `pathlib.Path` is recorded as a copy of the file, with any secrets that it holds. Of a folder, only the
+          path is recorded. The same goes, with a warning, for a missing file or one over 64 MiB.
+
+        Small pictures are enlarged, and a value that is not finite is drawn in magenta. Drawing needs neither
+        matplotlib nor PIL.
+
         Args:
-            topic: A word of your own, by which subscribers choose messages.
-            values: By name: numbers, text, vectors, matrices, figures, PIL images, image tensors (a batch
-                becomes a grid), files given as a `Path`, and lists or dicts of numbers and text.
+            topic: A word of your own, by which subscribers choose messages. An "incident" with a `kind` and a `text`
+                may be published from any thread.
+            values: The values by name.
 
         Raises:
-            TypeError: If no sink could show a value. Nothing is sent then.
+            TypeError: No sink could show one of the values. Nothing is sent then.
+            ValueError: `topic` is "run_started", "run_ended" or "checkpoint", or `values` is not a dict.
         """
         if topic in ("run_started", "run_ended", "checkpoint") or not isinstance(values, Mapping):
             raise ValueError("publish takes a topic of your own and a dict, such as publish('test', {'test/f1': 0.9}).")
@@ -103,10 +164,13 @@ class EventBus(Handler):
         `EarlyStopping`, `Checkpoint(score=...)` and `Schedule(metric=...)` can read them by those names. For
         that, run the evaluator on EPOCH_COMPLETED, ITERATION_COMPLETED or OPTIMIZER_STEPPED, on every rank.
 
+        The bus cannot tell two validation sets apart, so it warns if the evaluator gives two results at one step.
+        Make an evaluator for each set, and watch each with its own prefix.
+
         Args:
             evaluator: Your own ignite engine, which your own listener runs.
-            prefix: What the names begin with. If the evaluator runs on the training data as well as on
-                other data, its results on the training data are `train_set/<name>`.
+            prefix: What the names begin with. If the evaluator runs on the trainer's own data object as well as
+                on other data, its results on the training data are `train_set/<name>`.
         """
         watcher = self._evaluators.add(evaluator, prefix)
 

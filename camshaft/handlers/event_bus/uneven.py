@@ -23,7 +23,7 @@ def end_with_own_share(evaluator: IgniteEngine, prefix: str, run: Run | None) ->
     elif run is not None and any(isinstance(module, FSDPModule) for module in run.state.model.modules()):
         problem, remedy = "a sharded model needs every rank in every forward pass", "Use Validate."
     elif isinstance(evaluator, Engine):
-        problem, remedy = "camshaft's Engine repeats a batch then", "Make it an ignite Engine, or use Validate."
+        problem, remedy = "camshaft's Engine would repeat a batch", "Make it an ignite Engine, or use Validate."
     else:
         evaluator.state.epoch_length = batches[launch().rank]
         return

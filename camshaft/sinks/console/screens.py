@@ -1,7 +1,9 @@
 """Where the lines go: a plain stream, a terminal or a notebook's cell."""
 
 import html
+import importlib
 import multiprocessing
+import os
 import sys
 from typing import Any, TextIO
 
@@ -109,21 +111,37 @@ class Notebook(Plain):
             self._handle.update(forms, raw=True)
 
 
+class ChildOfNotebook(Plain):
+    """One line that is written over, as in `!torchrun`. A cell obeys a carriage return, but no code to erase a line."""
+
+    _length = 0
+
+    def show_progress(self, step: int, total: int | None, text: str) -> None:
+        print(f"\r{self._safe(text):{self._length}}", end="", file=self.output, flush=True)
+        self._length = len(self._safe(text))
+
+    def print(self, text: str) -> None:
+        if self._length:
+            print(f"\r{'':{self._length}}\r", end="", file=self.output)
+        self._length = 0
+        super().print(text)
+
+    def close(self) -> None:
+        if self._length:
+            print(file=self.output, flush=True)
+
+
 def screen_for(stream: TextIO | None) -> Plain:
-    plain = Plain(stream)
-    if stream is None and _prints_to_a_notebook():
-        return Notebook(sys.modules["IPython.display"].display)
-    if plain.output.isatty():
-        from rich.console import Console
+    plain, kernel = Plain(stream), sys.modules.get("ipykernel.iostream")
+    if stream is None and kernel is not None and isinstance(sys.stdout, kernel.OutStream):
+        # A process that the kernel has forked can print to the cell, but cannot display there.
+        is_fork = multiprocessing.parent_process() is not None
+        return ChildOfNotebook(None) if is_fork else Notebook(importlib.import_module("IPython.display").display)
+    if not plain.output.isatty():
+        return plain
+    if "JPY_PARENT_PID" in os.environ:  # a kernel has it, and Jupyter's own terminals do not
+        return ChildOfNotebook(stream)
+    from rich.console import Console
 
-        console = Console(file=plain.output, markup=False, emoji=False, highlight=False, force_jupyter=False)
-        if console.is_interactive:  # it can redraw a line
-            return Terminal(stream, console)
-    return plain
-
-
-def _prints_to_a_notebook() -> bool:
-    """A process that the kernel has forked can print to the cell, but cannot display there."""
-    streams = sys.modules.get("ipykernel.iostream")
-    in_kernel = streams is not None and isinstance(sys.stdout, streams.OutStream)
-    return in_kernel and "IPython.display" in sys.modules and multiprocessing.parent_process() is None
+    console = Console(file=plain.output, markup=False, emoji=False, highlight=False, force_jupyter=False)
+    return Terminal(stream, console) if console.is_interactive else plain

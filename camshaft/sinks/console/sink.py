@@ -22,8 +22,9 @@ class ConsoleSink(Sink):
     """Show a run's progress: as a bar in a terminal or a notebook, and as plain lines anywhere else.
 
     The progress line has the step, the epoch, the losses and their terms, the learning rate, one speed and the
-    time left. Names are shown without `train/`. The speed is in samples a second if `Throughput` is attached, and
-    otherwise in steps. Each value is the latest that was reported since the line before.
+    time left. Names are shown without `train/`, and a number of your own under `train/` counts as a term. The speed
+    is in samples a second if `Throughput` is attached, and otherwise in steps. Each value is the latest that was
+    reported since the line before.
 
     The line fits 120 characters, or the terminal. Values for which there is no room are left out whole and counted,
     as in `+3 more`. Losses and values that are not finite are the last to go.
