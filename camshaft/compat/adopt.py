@@ -60,10 +60,42 @@ def adopt(
     loss_fn: LossFunction | None = None,
     forward: Forward | None = None,
 ) -> AnyEngine:
-    """Prepare an engine whose step function is not ours for camshaft's handlers, and return it.
+    """Tell camshaft what an engine with its own step function trains, so that handlers can work on it.
 
-    Give several models as a list or a dict. `loss_fn` and `forward` serve `Validate`. An engine
-    that runs a `TrainStep` needs this only to listen to our events before any handler is attached.
+    An iteration in which any optimizer steps counts as one step. GRADIENTS_READY fires before each optimizer's step,
+    and the forward and backward events do not fire. `Accumulate`, `MixedPrecision`, `Shard` and `TensorParallel`
+    must control the passes, so they refuse an adopted engine.
+
+    An ignite engine that runs a `TrainStep` needs no adopting. Call `adopt(trainer)` on it only to listen to
+    camshaft's events before any handler is attached.
+
+    Args:
+        trainer: An ignite or camshaft engine.
+        model: The module that the step function trains, or a list or dict of several.
+        optimizer: The optimizer, or a list of several.
+        loss_fn: The loss function for `Validate`.
+        forward: For `Validate`, `forward(model, batch)` returns the prediction and the target.
+            The default calls the model on the `x` of `(x, y)`.
+
+    Returns:
+        The same engine, which now has `attach`, `describe`, `request_stop` and `request_end`.
+
+    Raises:
+        ValueError: The model or the optimizer is missing, the two do not belong together, or the engine runs
+            a `TrainStep` with another model.
+        TypeError: An argument is of the wrong kind.
+
+    Examples:
+        >>> import torch
+        >>> from ignite.engine import create_supervised_trainer
+        >>> from camshaft import adopt
+        >>> from camshaft.handlers import ClipGradients
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> trainer = adopt(create_supervised_trainer(model, optimizer, torch.nn.MSELoss()), model, optimizer)
+        >>> state = trainer.attach(ClipGradients(1.0)).run([(torch.ones(8, 4), torch.ones(8, 1))] * 3)
+        >>> state.step, "train/grad_norm" in state.metrics
+        (3, True)
     """
     controller = prepare(trainer)
     step = controller.step

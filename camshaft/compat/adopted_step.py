@@ -104,7 +104,7 @@ class AdoptedStep(Step):
         if users:
             state = "are still scaled by a GradScaler" if scaled else "are computed inside a closure"
             raise RuntimeError(
-                f"{users[0]} cannot be right here: this optimizer's gradients {state}. Use\n"
+                f"{users[0]} cannot work with this step function, since the optimizer's gradients {state}. Use\n"
                 f"    {USE_TRAIN_STEP}\nand attach MixedPrecision('fp16') for loss scaling."
             )
 
@@ -124,7 +124,10 @@ class AdoptedStep(Step):
             keeper.close(applied=self._applied or not state.optimizers)
         elif state.last_in_epoch or state.finished:
             if "position" in controller.needs.data:
-                warn("The optimizer did not step on an epoch's last batch. No checkpoint holds leftover gradients.")
+                warn(
+                    "The optimizer did not step on an epoch's last batch. Checkpoints do not hold the leftover "
+                    "gradients, so a resumed run would lose them. Make the step function update on that batch."
+                )
             window.skipped = window.skipped or "the optimizer did not step"
             keeper.close(applied=False)
         else:  # it accumulates by itself, and nothing tells how many steps that makes

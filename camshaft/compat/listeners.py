@@ -19,15 +19,30 @@ _BOOKKEEPING, _HANDLER, _FUNCTION = range(3)
 
 
 class Listener(NamedTuple):
-    """A function that is called on an event."""
+    """A function that is called on an event, as `Run.listeners` describes it.
+
+    Attributes:
+        event: The event.
+        phase: The phase within the event.
+        label: What `engine.describe()` shows, such as "ClipGradients.clip".
+        handler: The handler whose method it is, or None for a plain function or one of ignite's handlers.
+        same_on_all_ranks: Whether it is marked as never skipping an update on only some ranks.
+
+    Examples:
+        >>> from camshaft import Engine, Events
+        >>> from camshaft.kit import Listener, run_of
+        >>> engine = Engine(lambda engine, batch: None)
+        >>> @engine.on(Events.STARTED)
+        ... def greet(): ...
+        >>> first: Listener = run_of(engine).listeners()[0]
+        >>> first.label, first.event.name, first.phase.name
+        ('greet', 'STARTED', 'DEFAULT')
+    """
 
     event: Any
     phase: Phase
-    #: What `describe` shows, such as "ClipGradients.clip".
     label: str
-    #: The handler whose method it is, or None for a plain function or one of ignite's handlers.
     handler: Any = None
-    #: Whether it never skips an update on some ranks only.
     same_on_all_ranks: bool = False
 
 

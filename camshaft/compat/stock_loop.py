@@ -155,7 +155,7 @@ class StockLoop:
     def _refuse_if_needed(self, what: str) -> None:
         if readers := self._readers():
             raise NotImplementedError(
-                f"{readers} must know each batch's place in the data, and cannot follow {what}. "
+                f"{readers} must know each batch's place in the data, so {what} cannot be used. "
                 "Call request_stop(), and then run() again with the other data."
             )
 

@@ -212,7 +212,10 @@ class Controller:
         if self.step is process_function(engine):  # another step function may set the modes itself
             warn_of_eval_mode(self.state.model)
         if self._half_trained and not self.state.resumed:
-            warn("The last run failed, so the counters and schedules start over on its weights.")
+            warn(
+                "The last run failed, and this one starts its counters and schedules over, but the model keeps the "
+                "weights that it had reached. To resume after a failure, attach a Checkpoint."
+            )
 
     def _settle_iteration(self, engine: IgniteEngine) -> None:
         if self.keeper.inbox.values:

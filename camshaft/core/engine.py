@@ -14,7 +14,25 @@ from camshaft.data.reader import Nothing
 
 
 class Engine(EngineWithRefusals):
-    """Calls `process_function(engine, batch)` on each batch, and fires events around it."""
+    """The training loop: it calls a step on each batch, and fires events around it.
+
+    This is an ignite engine with a loop of its own, so ignite's handlers and metrics attach to it. The loop has no
+    features. Validation, checkpoints and all else are handlers, which you add with `attach`.
+
+    Args:
+        process_function: A `TrainStep` or another `Step`. A plain function `(engine, batch)` works as in ignite,
+            but needs `adopt` before handlers that work on the model.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import Accumulate
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> state = engine.attach(Accumulate(2)).run([(torch.ones(8, 4), torch.ones(8, 1))] * 4, max_epochs=3)
+        >>> state.iteration, state.step
+        (12, 6)
+    """
 
     state: State
 
@@ -23,19 +41,42 @@ class Engine(EngineWithRefusals):
         self._controller = prepare(self, own_loop=True)
 
     def attach(self, *handlers: Any) -> Self:
-        """Attach handlers. Their order changes nothing."""
+        """Attach handlers. The order in which you give camshaft's handlers changes nothing.
+
+        Args:
+            *handlers: Instances of `Handler`, or any objects that have an `attach(engine)` method.
+
+        Returns:
+            This engine.
+
+        Raises:
+            TypeError: An argument is a class or a plain function.
+            ValueError: Two handlers conflict, or a handler cannot work with this engine's step.
+        """
         return attach_all(self, *handlers)
 
     def request_stop(self, *, reason: str = "a stop was requested") -> None:
-        """Interrupt the run on all ranks after the current window. The next run carries on."""
+        """Interrupt the run on all ranks after the current window. The next call of `run` carries on from there.
+
+        Args:
+            reason: The text that `state.stop_reason` and the sinks show.
+        """
         self._controller.request_stop(reason=reason)
 
     def request_end(self, *, reason: str = "an end was requested") -> None:
-        """End the run for good after the current window. Running again trains nothing."""
+        """End the run on all ranks after the current window. With a `Checkpoint`, running again trains nothing.
+
+        Args:
+            reason: The text that `state.stop_reason` and the sinks show.
+        """
         self._controller.request_end(reason=reason)
 
     def describe(self) -> str:
-        """A table of what runs on each event, in order."""
+        """List what runs on each event, in the order in which it runs.
+
+        Returns:
+            A Markdown table of events, phases and listeners.
+        """
         return self._controller.listeners.describe()
 
     def run(
@@ -47,7 +88,28 @@ class Engine(EngineWithRefusals):
         *,
         max_steps: int | None = None,
     ) -> State:
-        """Run until the first limit is reached. With none, that is one epoch."""
+        """Train until the first limit is reached, or for one epoch if there is no limit.
+
+        A `set_epoch` method of the data or its sampler is called before each pass over the data, counting from 0,
+        unless you have set a `Loader`'s epoch yourself.
+
+        Args:
+            data: Any iterable of batches. With None, every batch is None, and `epoch_length` is required.
+            max_epochs: The most epochs.
+            max_iters: The most batches.
+            epoch_length: The number of batches in an epoch. A pass over the data then goes on across epochs.
+                By default, an epoch is one pass.
+            max_steps: The most applied updates. If this is the only limit, epochs repeat until it is reached.
+
+        Returns:
+            `engine.state`.
+
+        Raises:
+            ValueError: The data is missing or empty, or a limit is not a positive integer.
+            TypeError: The data cannot be iterated.
+            RuntimeError: The engine is running already, or `max_steps` is the only limit and whole epochs
+                of 1,000 batches in all have made no update.
+        """
         limits = {"max_epochs": max_epochs, "max_iters": max_iters, "max_steps": max_steps}
         _check_arguments(data, epoch_length, limits)
         afresh = self._set_limits(limits)
@@ -108,11 +170,19 @@ class Engine(EngineWithRefusals):
         return not carries_on
 
     def terminate(self, skip_completed: bool = False) -> None:
-        """Stop where ignite would, or else at the end of the window that is open. The next run carries on."""
+        """Stop where ignite's engine would, or after the update if a window is open. The next run carries on.
+
+        Args:
+            skip_completed: Whether to leave out the event COMPLETED.
+        """
         super().terminate(skip_completed)
 
     def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
-        """End the epoch after the current window."""
+        """End the epoch after the current window.
+
+        Args:
+            skip_epoch_completed: Whether to leave out the event EPOCH_COMPLETED.
+        """
         super().terminate_epoch(skip_epoch_completed)
 
 

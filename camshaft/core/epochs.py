@@ -130,7 +130,7 @@ class Epochs:
         if self.feed.is_open_stream:
             self._controller.agree()
         if self.feed.length == 0:
-            raise ValueError("The data is empty: it gives no batch. Check its source, and drop_last.")
+            raise ValueError("The data is empty: it gives no batch. Check its source, and whether drop_last drops all.")
         if self.feed.length not in (None, self._state.epoch_length) and not self.feed.done:
             self._state.epoch_length = self.feed.length  # its sampler has packed the batches anew
             self._state.total_steps = total_steps(self._state, self.feed)

@@ -14,17 +14,33 @@ PassWrapper = Callable[[Callable[[], Tensor], bool], Tensor]
 
 
 class Claim(StrEnum):
-    """What only one handler on an engine may do, and what the engine or other handlers must know of."""
+    """A job that only one handler on an engine may do. List it in `Handler.claims`.
 
-    #: Make the ranks' gradients equal. Without this claim, a run on several ranks is refused.
+    The engine and the built-in handlers act on these claims. Any other text is a claim too, and only keeps two
+    handlers from making it.
+
+    Attributes:
+        SYNC_GRADIENTS: Make the ranks' gradients equal. A run on several ranks is refused unless a handler claims
+            this, or the model is distributed already.
+        SYNC_BUFFERS: Keep the ranks' buffers equal, so that one rank's copy is enough to save.
+        PLACE_MODEL: Put the model on the device, so that no other handler moves the whole model there.
+        SPLIT_LAYERS: Cut single layers over ranks, so that each rank holds only a part of the model.
+        COUNT_SAMPLES: Fix the samples of each update, so that the loader's batch size no longer changes the result.
+
+    Examples:
+        >>> from camshaft import Engine, Handler
+        >>> from camshaft.kit import Claim
+        >>> class MySync(Handler):
+        ...     claims = (Claim.SYNC_GRADIENTS,)
+        >>> Engine(lambda engine, batch: None).attach(MySync(name="one"), MySync(name="two"))
+        Traceback (most recent call last):
+        ValueError: ...both would synchronise the gradients...
+    """
+
     SYNC_GRADIENTS = "synchronise the gradients"
-    #: Keep the ranks' buffers equal, so that one rank's copy is enough to save.
     SYNC_BUFFERS = "keep the buffers equal"
-    #: Put the model on the device, so that no other handler moves it there whole.
     PLACE_MODEL = "move the model to the device"
-    #: Cut single layers over ranks, so that each rank holds only a part of the model.
     SPLIT_LAYERS = "split the layers over ranks"
-    #: Fix the samples of each update, so that the loader's batch size no longer matters to the result.
     COUNT_SAMPLES = "set the number of samples in an update"
 
 

@@ -27,19 +27,51 @@ Forward = Callable[[Any, Any], tuple[Any, Any]]
 
 
 class Scored(NamedTuple):
-    """The result of a forward pass and its loss."""
+    """The result of a forward pass and its loss, as `Passes.score` returns it.
 
-    #: The mean to differentiate, and the number of targets that it is over.
+    Attributes:
+        objective: The mean to differentiate.
+        count: The number of targets that the mean is over.
+        means: The loss, its terms and the values that handlers reported, detached.
+        output: What becomes `state.output`, and what metrics are given.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import Means, Scored
+        >>> scored = Scored(torch.tensor(3.0), count=8, means=Means(), output={})
+        >>> scored._replace(objective=scored.objective / 2).objective
+        tensor(1.5000)
+    """
+
     objective: Tensor
     count: Number  # type: ignore[assignment]
-    #: The loss, its terms and the values that handlers reported, detached.
     means: Means
-    #: What becomes `state.output`, and what metrics are given.
     output: dict[str, Any]
 
 
 class Passes:
-    """What a `Step` works through. It fires the events, so that every handler takes part in the step's passes."""
+    """Makes a step's forward and backward passes, and fires their events so that every handler takes part.
+
+    The engine builds this object, and gives it to the methods of a `Step`. `passes.state` is the run's state.
+
+    Args:
+        controller: The engine's own bookkeeping.
+        training: Whether the passes train, or validate.
+        part: Under `Alternate`, the step whose passes these are.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.kit import Passes
+        >>> class Mirrored(TrainStep):
+        ...     def train_batch(self, passes: Passes, batch):
+        ...         for view in (batch, (batch[0].flip(1), batch[1])):
+        ...             passes.backward(lambda: passes.score(view, self.forward, self.loss_fn), passes=2)
+        >>> model = torch.nn.Linear(4, 1)
+        >>> step = Mirrored(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss())
+        >>> Engine(step).run([(torch.randn(8, 4), torch.randn(8, 1))]).window.count
+        16.0
+    """
 
     def __init__(self, controller: Controller, *, training: bool, part: Step | None = None) -> None:
         self.state, self.training, self._part = controller.state, training, part
@@ -50,14 +82,30 @@ class Passes:
         self._watcher = Watcher(training=training)
 
     def of(self, name: str) -> Passes:
-        """Return the passes of a step that is named in `Step.cycle`. They use that step's model and counts."""
+        """Get the passes of one of several steps that take turns.
+
+        Args:
+            name: The step's name in `Step.cycle`.
+
+        Returns:
+            Passes that use that step's model and counts.
+        """
         if name not in self._of_parts:
             part = dict(self._controller.turns.cycle)[name]
             self._of_parts[name] = Passes(self._controller, training=self.training, part=part)
         return self._of_parts[name]
 
     def score(self, batch: Any, forward: Forward, loss_fn: LossFunction | None) -> Scored:
-        """Run `forward(model, batch)` and `loss_fn(prediction, target)`. With no `loss_fn`, the objective is 0."""
+        """Make a forward pass, and compute its loss.
+
+        Args:
+            batch: The batch.
+            forward: `forward(model, batch)` returns the prediction and the target.
+            loss_fn: `loss_fn(prediction, target)` returns the loss. With None, the objective is 0.
+
+        Returns:
+            The objective, its count, and the values to report.
+        """
         state, fire, training, watcher = self.state, self._controller.fire, self.training, self._watcher
         state.batch = batch
         with state.forward_contexts:
@@ -104,7 +152,15 @@ class Passes:
         return objective if training else objective.detach(), count, means
 
     def backward(self, score: Callable[[], Scored], *, passes: int = 1) -> None:
-        """Call `score()`, and add its gradients to the window's. `passes` is how many such calls this batch gets."""
+        """Call `score()`, and add the gradients of its objective to the window's, weighted by its count.
+
+        Args:
+            score: A function that returns a `Scored`, usually by calling `Passes.score`.
+            passes: How many times the step calls `backward` for this batch. Give the same number to each call.
+
+        Raises:
+            RuntimeError: The step has called `backward` more often than `passes` says.
+        """
         controller, keeper, state = self._controller, self._keeper, self.state
         last, count = keeper.count_pass(passes), 0
 
@@ -133,23 +189,45 @@ class Passes:
         state.prediction = state.target = state.loss = state.objective = None
 
     def complete_gradients(self) -> bool:
-        """After the window's last pass: sync, unscale and normalise the gradients now. False means a skipped update."""
+        """Synchronise, unscale and normalise the gradients now. Call it after the window's last backward pass.
+
+        The later phases of GRADIENTS_READY, such as clipping, wait until `train_batch` has returned.
+
+        Returns:
+            False if the update is skipped.
+
+        Raises:
+            RuntimeError: The batch is not the window's last.
+        """
         if not self.state.window.closes:
             raise RuntimeError("The gradients are complete only on a window's last batch. Check state.window.closes.")
         self._keeper.complete_gradients()
         return not self.state.window.skipped
 
     def repeat_window(self, train_batch: Callable[[Passes, Any], None]) -> None:
-        """After `complete_gradients`: drop the gradients, and call `train_batch` on each of the window's batches.
+        """Drop the gradients, and train on the window's batches again. The reported loss stays the first one.
 
-        Called from `apply_update`, it fires GRADIENTS_READY for the new gradients before it returns.
+        When it is called from `apply_update`, it fires GRADIENTS_READY for the new gradients before it returns.
+
+        Args:
+            train_batch: It is called as `train_batch(passes, batch)` for each batch.
+
+        Raises:
+            RuntimeError: The step has not set `holds_batches`, or the batch is not the window's last.
         """
         self.window_objective()
         self.complete_gradients()
         self._keeper.repeat(lambda _, batch: train_batch(self, batch))
 
     def window_objective(self) -> Number:
-        """Return this rank's mean of what was differentiated when the window was last trained on."""
+        """Get the window's objective, as an optimizer with a closure needs it.
+
+        Returns:
+            This rank's mean of what was differentiated when the window was last trained on.
+
+        Raises:
+            RuntimeError: The step has not set `holds_batches`.
+        """
         if self._keeper.objectives is None:
-            raise RuntimeError("That needs the window's batches. Set holds_batches = True on the step.")
+            raise RuntimeError("repeat_window and window_objective need a step that sets holds_batches = True.")
         return self._keeper.objectives.on_device().get("", 0.0)

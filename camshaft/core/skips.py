@@ -63,7 +63,8 @@ class Skips:
         if inbox.skip is not None:
             raise RuntimeError(
                 "window.skip() was called while the ranks were already agreeing on this update, so the others "
-                "cannot learn of it. Call it from an unmarked listener of BACKWARD_COMPLETED or GRADIENTS_READY."
+                "cannot learn of it. Call it from a listener of BACKWARD_COMPLETED or GRADIENTS_READY that is not "
+                "marked with same_on_all_ranks."
             )
         after_each = self._phases_of_any_rank is None
         waiting = [phase for phase in self._phases_of_any_rank or () if phases is None or phase in phases]

@@ -15,14 +15,39 @@ from camshaft.losses.loss import LossFunction, check_loss_function
 
 
 class Step:
-    """The base of process functions that every handler works with. A step runs on a stock ignite engine too.
+    """The base class of steps. A step says what is done with a batch, and how the update is made.
 
-    Override `train_batch`, and if need be the other two. A step's own `state_dict` is saved with the run.
+    Every handler works with a subclass, on camshaft's engine and on ignite's. Override `train_batch`, and if need be
+    `evaluate_batch` and `apply_update`. If the step has `state_dict` and `load_state_dict`, checkpoints include it.
+
+    Args:
+        model: The module to train.
+        optimizer: An optimizer, or a list of them. Their parameters must belong to the model or the loss module.
+        loss_fn: `loss_fn(prediction, target)` returns a mean.
+
+    Attributes:
+        holds_batches: Set it to True to keep each window's batches until its update, for `Passes.repeat_window`.
+        forward: The forward function of `evaluate_batch`. The default calls the model on the `x` of `(x, y)`.
+        counts: None, or a function like the `counts` of `TrainStep`.
+
+    Raises:
+        TypeError: An argument is of the wrong kind.
+        ValueError: The loss is not a mean, or a parameter belongs to neither the model nor the loss module.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, Step
+        >>> class Denoise(Step):
+        ...     def train_batch(self, passes, batch):
+        ...         pair = batch + torch.randn_like(batch), batch
+        ...         passes.backward(lambda: passes.score(pair, self.forward, self.loss_fn))
+        >>> model = torch.nn.Linear(4, 4)
+        >>> step = Denoise(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss())
+        >>> Engine(step).run([torch.randn(8, 4)] * 3).step
+        3
     """
 
-    #: Whether the window's batches are kept until its update, for `Passes.repeat_window`.
     holds_batches = False
-    #: As for `TrainStep`.
     counts: Callable[[Any], Any] | None = None
 
     def __init__(
@@ -31,7 +56,6 @@ class Step:
         self.model = model
         self.optimizers = as_optimizers(optimizer)
         self.loss_fn = loss_fn
-        #: What `evaluate_batch` uses, unless it is given another.
         self.forward: Forward = unpack_and_call
         if loss_fn is not None:
             check_loss_function(loss_fn)
@@ -39,13 +63,16 @@ class Step:
 
     @property
     def cycle(self) -> Sequence[tuple[str, "Step"]]:
-        """The named steps that get the windows, one window each and round and round. By default that is this one."""
+        """The `(name, step)` pairs that take turns, with one window each. By default it is this step alone."""
         return [("", self)]
 
     def __call__(self, engine: IgniteEngine, batch: Any) -> dict[str, Any]:
         controller = controller_of(engine, self)
         if controller.step is not self:
-            raise TypeError("Give the engine the step itself, not a function that calls it. Or extend its __call__.")
+            raise TypeError(
+                "Give the engine the step itself, not a function that calls it. To run code around each batch, "
+                "listen to an event, or subclass the step and extend its __call__."
+            )
         if not controller.active:  # a stock engine with none of our handlers
             controller.modes.start_training(self.optimizers)
             controller.keeper.window.is_open = False
@@ -56,20 +83,36 @@ class Step:
         return output
 
     def train_batch(self, passes: Passes, batch: Any) -> None:
-        """Add the batch's gradients to the window, through `passes.backward`."""
+        """Add a batch's gradients to the window, by calling `passes.backward`.
+
+        Args:
+            passes: What makes the forward and backward passes.
+            batch: The batch.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define train_batch(passes, batch).")
 
     def evaluate_batch(
         self, passes: Passes, batch: Any, forward: Forward | None, loss_fn: LossFunction | None
     ) -> Iterable[tuple[str, Scored]]:
-        """Score a validation batch, and yield each result with a label. A label other than "" is also reported alone.
+        """Score a validation batch.
 
-        A result labelled "a/b" counts towards "a" instead of towards the whole.
-        `forward` and `loss_fn` are None unless this set of data has its own.
+        Args:
+            passes: What makes the forward passes.
+            batch: The batch.
+            forward: The validation set's own forward function, or None.
+            loss_fn: The validation set's own loss function, or None.
+
+        Yields:
+            `(label, scored)` pairs. A result whose label is not "" is also reported on its own, under that label.
+            A result labelled "a/b" counts towards "a" instead of towards the whole set.
         """
         yield "", passes.score(batch, forward or self.forward, loss_fn or self.loss_fn)
 
     def apply_update(self, passes: Passes) -> None:
-        """Change the weights. It is called after GRADIENTS_READY, and never for a skipped window."""
+        """Change the weights, by default with each optimizer's `step()`. A skipped window never gets here.
+
+        Args:
+            passes: What can repeat the window's passes.
+        """
         for optimizer in self.optimizers:
             optimizer.step()

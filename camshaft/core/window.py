@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from camshaft.core.state import State
 
 _MANY_SKIPS = 16  # and each doubling of that
-_MISCOUNTED = "A step must call passes.backward once for each batch, or else n times with passes=n."
+_MISCOUNTED = "train_batch must call passes.backward once for each batch, or n times with passes=n in each call."
 
 
 @dataclass
@@ -63,7 +63,10 @@ class Window:
     def skip(self, reason: str = "a handler asked for it") -> None:
         """Leave out this window's update, on every rank. `skipped` shows it once all ranks know."""
         if not self.is_open:
-            warn("window.skip() has no effect between windows. Call it from STEP_STARTED to GRADIENTS_READY.")
+            warn(
+                "window.skip() has no effect between windows, since no update is under way. "
+                "Call it on an event from STEP_STARTED to GRADIENTS_READY."
+            )
         elif self._state.layout.world_size == 1:
             self.skipped = self.skipped or reason
         elif not self.skipped:
@@ -75,12 +78,13 @@ class Window:
         It is averaged over batches and ranks as a loss term is, weighted by `count` or else by the loss's count.
         """
         if name == "loss":
-            raise ValueError("The name 'loss' is the loss function's. Report the value under another.")
+            raise ValueError("The name 'loss' is the loss function's. Report the value under another name.")
         value = scalar(value, f"The value {name!r}").detach() if isinstance(value, Tensor) else float(value)
         if not self._state.filler:
             self._inbox.values.append((name, value, None if count is None else on_host(count)))
 
     def gradients(self) -> list[Tensor]:
+        """Return the gradients of this update's optimizers. Parameters that have none are left out."""
         return [gradient for parameter in parameters_of(self.optimizers) if (gradient := parameter.grad) is not None]
 
     def gradient_norm(self) -> Tensor:
@@ -88,6 +92,7 @@ class Window:
         return gradients.norm(self.gradients(), self._state.layout)
 
     def scale_gradients(self, factor: Number) -> None:
+        """Multiply this update's gradients by a factor, in place."""
         refuse_per_sample_gradients(self.optimizers)
         gradients.scale(self.gradients(), factor)
 

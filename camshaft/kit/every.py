@@ -10,10 +10,35 @@ from camshaft.core.state import State
 
 @dataclass(frozen=True)
 class Every:
-    """Fires when the rule for steps, epochs or minutes says so, and on a run's last step.
+    """A schedule in steps, epochs or minutes, which handlers take as `when=`.
 
-    It fires at most once a step, and only between windows. `Every(steps=4, after_steps=5)` over
-    10 steps fires at 8 and 10. Minutes count from the call of `engine.run`, on a clock that all ranks agree on.
+    The schedule is due when any one of its rules is, and always on a run's last step. It is due at most once
+    a step, and never between the batches of one update. For example, in a run of 10 steps,
+    `Every(steps=4, after_steps=5)` is due at steps 8 and 10.
+
+    Args:
+        steps: It is due at each multiple of this many applied updates.
+        epochs: It is due at the end of each multiple of this many epochs.
+        after_steps: The rule for `steps` holds only from this step on.
+        after_epochs: The rule for `epochs` holds only from this epoch on.
+        minutes: It is due at the first update after each multiple of this time. The time counts from the call of
+            `engine.run`, so a resume starts it anew. The ranks average their clocks, so all are due at the same
+            step. Which step that is differs from run to run, so validate by steps if the scores steer the training.
+
+    Raises:
+        ValueError: No rule is given, a number is out of range, or a delay is given without its rule.
+
+    Examples:
+        >>> from camshaft import Engine, Events, Every, Handler, Phase, on
+        >>> class Show(Handler):
+        ...     when = Every(steps=4, after_steps=5)
+        ...     @on(Events.ITERATION_COMPLETED, phase=Phase.REPORT)
+        ...     def show(self, engine):
+        ...         if self.when.due(engine.state):
+        ...             print(engine.state.step)
+        >>> _ = Engine(lambda engine, batch: None).attach(Show()).run(range(10))
+        8
+        10
     """
 
     steps: int | None = None
@@ -33,13 +58,20 @@ class Every:
             raise ValueError("Every needs steps or epochs, or minutes, as in Every(steps=100).")
         for unit in ("steps", "epochs"):
             if getattr(self, f"after_{unit}") and getattr(self, unit) is None:
-                raise ValueError(f"after_{unit} delays the rule for {unit}, so it needs {unit} as well.")
+                raise ValueError(f"after_{unit} needs {unit} as well, as in Every({unit}=2, after_{unit}=10).")
 
     def __repr__(self) -> str:
         return f"Every({', '.join(f'{name}={value}' for name, value in vars(self).items() if value)})"
 
     def due(self, state: State) -> bool:
-        """Ask on ITERATION_COMPLETED, at the phase VALIDATE or later."""
+        """Tell whether the schedule is due now. Call it on ITERATION_COMPLETED, at the phase VALIDATE or later.
+
+        Args:
+            state: The engine's state.
+
+        Returns:
+            Whether it is due. All ranks get the same answer.
+        """
         state = own_state(state)
         window = state.window
         if window.is_open:
@@ -52,14 +84,28 @@ class Every:
         return at_end and not at_step and not any(map(self._at_epoch, range(state.epoch_of_step, state.epoch)))
 
     def due_after_update(self, state: State) -> bool:
-        """Ask on GRADIENTS_READY: whether it will be due once this window's update is applied."""
+        """Look ahead from GRADIENTS_READY, for a handler that must see the gradients of the steps that are due.
+
+        Args:
+            state: The engine's state.
+
+        Returns:
+            Whether the schedule will be due once this window's update is applied.
+        """
         state = own_state(state)
         at_end = state.next_step == state.max_steps or state.finished
         at_step = self._at_step(state.next_step) or self._within(state.clock.last_step[1], state.clock.now)
         return at_step or (state.last_in_epoch and self._at_epoch(state.epoch)) or at_end
 
     def covers(self, other: "Every") -> bool:
-        """Whether this schedule fires wherever `other` does."""
+        """Compare two schedules.
+
+        Args:
+            other: The other schedule.
+
+        Returns:
+            Whether this schedule is sure to be due wherever `other` is.
+        """
         if self.steps == 1 and self.after_steps <= 1:
             return True
         steps = other.steps is None or (
@@ -91,6 +137,19 @@ def _first(interval: int, after: int) -> int:
 
 
 def check_when(when: Any) -> None:
-    """Refuse a `when=` that is not an `Every`."""
+    """Refuse a `when=` option that is not an `Every`.
+
+    Args:
+        when: What the user gave.
+
+    Raises:
+        TypeError: It is not an `Every`.
+
+    Examples:
+        >>> from camshaft.kit import check_when
+        >>> check_when(100)
+        Traceback (most recent call last):
+        TypeError: when must be an Every, such as Every(steps=100) or Every(epochs=1), not 100.
+    """
     if not isinstance(when, Every):
         raise TypeError(f"when must be an Every, such as Every(steps=100) or Every(epochs=1), not {when!r}.")

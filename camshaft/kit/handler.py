@@ -17,7 +17,30 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def on(event: Any, phase: Phase = Phase.DEFAULT) -> Callable[[Method], Method]:
-    """Mark a handler's method to be called with the engine. Filters work, and marks can be stacked."""
+    """Mark a method of a `Handler` as a listener, which is called with the engine whenever an event fires.
+
+    Marks can be stacked. A method that overrides a marked one keeps its marks, unless it has marks of its own.
+
+    Args:
+        event: A member of `Events`. It may have a filter, and several may be joined with `|`.
+        phase: When the method runs among the event's other listeners.
+
+    Returns:
+        A decorator that leaves the method as it is, apart from the mark.
+
+    Raises:
+        TypeError: `phase` is not a member of `Phase`.
+
+    Examples:
+        >>> from camshaft import Engine, Events, Handler, Phase, on
+        >>> class Announce(Handler):
+        ...     @on(Events.EPOCH_COMPLETED(every=2), phase=Phase.REPORT)
+        ...     def announce(self, engine):
+        ...         print("epoch", engine.state.epoch)
+        >>> _ = Engine(lambda engine, batch: None).attach(Announce()).run([0], max_epochs=4)
+        epoch 2
+        epoch 4
+    """
     if not isinstance(phase, Phase):
         raise TypeError(f"phase must be a member of Phase, such as Phase.CLIP, not {phase!r}.")
 
@@ -29,38 +52,96 @@ def on(event: Any, phase: Phase = Phase.DEFAULT) -> Callable[[Method], Method]:
 
 
 def same_on_all_ranks(method: Method) -> Method:
-    """Mark a listener that calls `window.skip()` on all ranks or on none. That saves a collective after it.
+    """Mark a listener that never calls `window.skip()`, or calls it on all ranks alike.
 
-    It matters on BACKWARD_COMPLETED and GRADIENTS_READY. A method that overrides a marked one is not marked.
+    Any other listener of GRADIENTS_READY might have skipped the update on one rank alone, so the ranks compare notes
+    after it, which costs a small collective. Where the ranks have different listeners, they do so at the end of each
+    phase instead. The mark saves that collective. If all listeners of BACKWARD_COMPLETED are marked, the one
+    collective that every update needs overlaps with the backward pass.
+
+    A method that overrides a marked one is not marked.
+
+    Args:
+        method: A method of a `Handler`.
+
+    Returns:
+        The same method.
+
+    Examples:
+        >>> from camshaft import Events, Handler, on
+        >>> from camshaft.kit import same_on_all_ranks
+        >>> class HalveGradients(Handler):
+        ...     @on(Events.GRADIENTS_READY)
+        ...     @same_on_all_ranks
+        ...     def halve(self, engine):
+        ...         engine.state.window.scale_gradients(0.5)
+        >>> from camshaft import Engine
+        >>> from camshaft.kit import run_of
+        >>> run_of(Engine(lambda engine, batch: None).attach(HalveGradients())).listeners()[0].same_on_all_ranks
+        True
     """
     method.__dict__["camshaft_same_on_all_ranks"] = True
     return method
 
 
 class Handler:
-    """A feature: methods marked with `on`, and optionally `state_dict` and `load_state_dict`.
+    """The base class of every feature: methods that listen to events, and state that is saved with the run.
 
-    More optional methods offer something to other handlers. `offered_scores()` returns the
-    `Scores` that a validator reports. `offered_weights()` returns the tensors, by parameter name,
-    that validation sees in place of the model's. `on_publish(topic, step, values)` receives what
-    any handler publishes. `has_ended_run()` says whether an end that it requested still holds.
-    `offered_seed()` returns the run's seed. With `rolls_back = True`, `Rollback` puts its state back too.
+    Mark each listener with `on`. To have `Checkpoint` save the handler, define `state_dict()` and
+    `load_state_dict(state)`. The state may hold tensors, numpy arrays, numbers, text, bytes and paths, in lists,
+    tuples, sets, deques and dicts that are nested up to 32 deep. Anything else is refused, before the first step
+    if it is there by then. A named tuple comes back as a tuple. Each rank's state is saved, and after a resume on
+    another number of ranks, every rank gets the first rank's.
 
-    >>> from camshaft import Events
-    >>> class CountSkips(Handler):
-    ...     skips = 0
-    ...     @on(Events.STEP_SKIPPED)
-    ...     def count(self, engine):
-    ...         self.skips += 1
+    Other handlers look for these optional members:
+
+    - `offered_scores()` returns the `Scores` that the handler reports, and makes it a validator.
+    - `offered_weights()` returns tensors by parameter name, which validation sees in place of the model's.
+      A checkpoint keeps them as its `ema` weights.
+    - `offered_cause()` returns the place where this window's NaN arose, or None. `Rollback` does not go back if
+      that place is "input".
+    - `offered_dtype(device)` returns the type that the passes compute in, or None. `Shard` gathers weights in it.
+    - `offered_seed()` returns the run's seed, from which `Materialize` and `EnsembleGather` draw.
+    - `keeps_shards_on_host()` tells `Materialize` whether the sharded weights belong on the CPU.
+    - `has_ended_run()` returns whether the handler's state still calls for the end that it requested. Once that is
+      false, the run goes on from its checkpoint when it is started again.
+    - `on_publish(topic, step, values)` receives what any handler publishes, as `EventBus` does.
+    - `rolls_back = True` has `Rollback` put the handler's state back too. That is the default for a handler
+      with `offered_weights`.
+
+    Args:
+        name: The key of the handler's state in a checkpoint, and its label in messages. The default is the class's
+            name. Two handlers with state need different names.
+
+    Attributes:
+        needs: What the handler needs of an engine. "engine", the default, accepts any. "model" needs a `Step` or
+            an adopted engine, and "step" needs a `Step`.
+        claims: The jobs that no other handler on the engine may do too. Each is a member of `Claim`, or your own
+            words that end the sentence "both would ...".
+        shared_state: Set it to True if `state_dict` is the same on all ranks, so that it is saved only once.
+        reported_metrics: All names that the handler puts in `state.metrics`. If every listener's handler lists its
+            own, a misspelt score is refused before the first step. A subclass must list them again.
+
+    Examples:
+        >>> from camshaft import Engine, Events, Handler, on
+        >>> class CountBatches(Handler):
+        ...     batches = 0
+        ...     @on(Events.ITERATION_COMPLETED)
+        ...     def count(self, engine):
+        ...         self.batches += 1
+        ...     def state_dict(self):
+        ...         return {"batches": self.batches}
+        ...     def load_state_dict(self, state):
+        ...         self.batches = state["batches"]
+        >>> counter = CountBatches()
+        >>> _ = Engine(lambda engine, batch: None).attach(counter).run(range(3))
+        >>> counter.state_dict()
+        {'batches': 3}
     """
 
-    #: Whether `state_dict` is the same on all ranks, so that a checkpoint needs it only once.
     shared_state: ClassVar[bool] = False
-    #: What the handler needs: "engine" (any), "model" (a Step or `adopt`) or "step" (a Step).
     needs: ClassVar[str] = "engine"
-    #: What no other handler may do as well: members of `Claim`, or words that end the sentence "both would ...".
     claims: ClassVar[tuple[str, ...]] = ()
-    #: All that the handler puts in `state.metrics`, so that a misspelt score can be refused. It is not inherited.
     reported_metrics: ClassVar[tuple[str, ...]]
     #: Whether an engine has the handler, so that `evaluate` and `predict` must use a copy. It is no part of the API.
     camshaft_attached = False
@@ -71,7 +152,7 @@ class Handler:
 
     @property
     def name(self) -> str:
-        """The key of its state in a checkpoint, and its label in messages."""
+        """The key of the handler's state in a checkpoint, and its label in messages."""
         return self._name or type(self).__name__
 
     @name.setter
@@ -79,9 +160,19 @@ class Handler:
         self._name = name
 
     def attach(self, engine: IgniteEngine) -> None:
+        """Add the handler's listeners to an engine. `engine.attach(handler)` does the same.
+
+        Args:
+            engine: A camshaft or ignite engine.
+
+        Raises:
+            ValueError: The engine lacks what the handler needs, or has a handler that conflicts with this one.
+            TypeError: The handler has only one of `state_dict` and `load_state_dict`.
+            RuntimeError: The engine is running.
+        """
         controller, run, needs = prepare(engine), run_of(engine), Needs()
         if run.is_active:
-            raise RuntimeError(f"{self.name} cannot be attached during a run. Attach it before.")
+            raise RuntimeError(f"{self.name} cannot be attached during a run. Attach it before you call run().")
         self._check_needs(run)
         attachment = Attachment(run, self.name, needs)
         attachment.claim(*self.claims)
@@ -97,10 +188,18 @@ class Handler:
                 controller.listeners.add(event, getattr(self, name), phase, self)
 
     def on_attach(self, attachment: Attachment) -> None:
-        """Override this to tell the engine what the handler needs, or to refuse an engine by raising."""
+        """Override this to tell the engine what the handler needs, or to refuse an engine by raising.
+
+        Args:
+            attachment: Takes the handler's requests, and has the engine's `Run`.
+        """
 
     def settings(self) -> dict[str, Any]:
-        """What is logged as the run's params: constructor arguments kept under their own names."""
+        """Give the options that are logged as the run's params, and recorded in its checkpoints.
+
+        Returns:
+            By default, those arguments of the constructor that the handler keeps as attributes of the same name.
+        """
         options = [name for name in inspect.signature(type(self).__init__).parameters if name != "name"]
         return {name: vars(self)[name] for name in options if name in vars(self)}
 

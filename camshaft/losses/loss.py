@@ -17,13 +17,29 @@ RETURN_A_COUNT = "return camshaft.Loss(mean, count=the number of targets that it
 
 
 class Loss:
-    """What a loss function returns when the count is not the obvious one, or it has terms to report.
+    """A mean with its number of targets, and further values to report. Return it from a loss function.
 
-    `value` is a mean over `count` targets. Each term is reported as `train/<term>`.
+    Use it where the engine cannot read the count from the loss, or to report values that are not trained on.
 
-    >>> errors, mask = torch.tensor([1.0, 3.0, 9.0]), torch.tensor([True, True, False])
-    >>> Loss(errors[mask].mean(), count=mask.sum(), worst=errors[mask].max()).value
-    tensor(2.)
+    Args:
+        value: The mean to train on, as a scalar tensor.
+        count: The number of targets that the mean is over, which is the batch's weight. A batch with 0 adds nothing,
+            even if its mean is NaN. By default the count is read from the reduction that made `value`.
+        **terms: Scalars to report as `train/<name>`, or as `valid/<name>` in a validation. They are averaged over
+            batches and ranks with the same weights as `value`.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, Loss, TrainStep
+        >>> def masked_error(prediction, target):
+        ...     known = target.isfinite()
+        ...     errors = prediction[known] - target[known]
+        ...     return Loss(errors.square().mean(), count=known.sum(), bias=errors.mean())
+        >>> model = torch.nn.Linear(3, 2)
+        >>> step = TrainStep(model, torch.optim.SGD(model.parameters()), masked_error)
+        >>> state = Engine(step).run([(torch.ones(1, 3), torch.tensor([[1.0, torch.nan]]))])
+        >>> state.window.count, sorted(state.metrics)
+        (1.0, ['train/bias', 'train/loss', 'train/lr'])
     """
 
     __slots__ = ("count", "terms", "value")
@@ -35,6 +51,22 @@ class Loss:
 
 
 def check_loss_function(loss_fn: Any) -> None:
+    """Refuse a loss function that cannot be called, or whose options show that it returns no mean.
+
+    Args:
+        loss_fn: What the user gave as the loss function.
+
+    Raises:
+        TypeError: It is a class, or cannot be called.
+        ValueError: It has `reduction="sum"`, or is one of torch's and has `reduction="none"`.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft.kit import check_loss_function
+        >>> check_loss_function(torch.nn.MSELoss(reduction="sum"))
+        Traceback (most recent call last):
+        ValueError: The loss has reduction='sum', ...
+    """
     if isinstance(loss_fn, type) or not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function or an instance, such as nn.MSELoss(), not {loss_fn!r}.")
     options = loss_fn.keywords if isinstance(loss_fn, partial) else getattr(loss_fn, "__dict__", {})
@@ -70,7 +102,7 @@ def own_loss(output: Any, target: Any) -> Any:
         raise ValueError(
             f"With no loss_fn, the model must return a scalar, an output with a `loss`, or a dict of scalars, but its "
             f"{type(output).__name__} is none of these. Put the labels in the batch, or pass a loss_fn. If the model "
-            "returns a loss only in train mode, set that mode in ValidationSet(data, forward=...)."
+            "returns a loss only in train mode, validate with a ValidationSet(data, forward=...) that sets that mode."
         )
     return loss
 

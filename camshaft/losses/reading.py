@@ -113,4 +113,7 @@ def _read_terms(
 
 def _check_names(terms: list[str], counts: Counts) -> None:
     if {name for name in counts if counts[name] or name in terms} != set(terms):
-        raise ValueError(f"counts names {sorted(counts)}, but the loss has {sorted(terms)}. Give one count for each.")
+        raise ValueError(
+            f"The function given as counts names {sorted(counts)}, but the loss has {sorted(terms)}. "
+            "Give one count for each mean of the loss, under the same name."
+        )

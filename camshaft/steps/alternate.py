@@ -14,23 +14,33 @@ from camshaft.losses.loss import LossFunction
 
 
 class Alternate(Step):
-    """Give the run's windows to several steps in turn. Each window has its own batches.
+    """Several steps that take turns at making updates, as a GAN's critic and generator do.
 
-    A step's `model` is what it trains, and only its optimizers move. Its forward function may call the other
-    steps' models, whose weights are frozen meanwhile. Its values are reported as `train/<name>/loss` and so on.
-    `state.step` counts the updates of all steps, and `state.model` is an `nn.ModuleDict` of their models.
+    Every update has its own batches. In a step's turn, only its optimizers move. Its forward function may call
+    the other steps' models, whose weights are frozen meanwhile. Steps may also share a model or an optimizer.
+
+    Each step's values are reported under its name, as `train/<name>/loss`, `train/<name>/lr` and so on. `state.step`
+    counts the updates of all steps, `state.window.turn` names the current step, and `state.model` is an
+    `nn.ModuleDict` of all models.
 
     Args:
-        steps: the steps by name, in the order of their turns.
-        turns: by name, how many windows in a row a step gets. The default is one.
+        steps: The steps by name, in the order of their turns. A name may hold no "." or "/", and may not be an
+            attribute of `nn.ModuleDict`.
+        turns: By name, how many updates in a row a step gets. The default is one. A skipped update uses up its turn.
 
-    >>> import torch
-    >>> from camshaft import Engine, TrainStep
-    >>> models = {"first": nn.Linear(2, 1), "second": nn.Linear(2, 1)}
-    >>> steps = {name: TrainStep(m, torch.optim.SGD(m.parameters()), nn.MSELoss()) for name, m in models.items()}
-    >>> state = Engine(Alternate(steps, turns={"first": 2})).run([(torch.ones(4, 2), torch.ones(4, 1))] * 3)
-    >>> sorted(state.metrics)
-    ['train/first/loss', 'train/first/lr', 'train/second/loss', 'train/second/lr']
+    Raises:
+        TypeError: `steps` is not a dict of steps, or `turns` is not a dict.
+        ValueError: A name is not allowed or not known, a number of turns is below 1, or a step is an `Alternate`.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Alternate, Engine, TrainStep
+        >>> def step(model):
+        ...     return TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss())
+        >>> steps = {"first": step(torch.nn.Linear(2, 1)), "second": step(torch.nn.Linear(2, 1))}
+        >>> state = Engine(Alternate(steps, turns={"first": 2})).run([(torch.ones(4, 2), torch.ones(4, 1))] * 3)
+        >>> sorted(state.metrics)
+        ['train/first/loss', 'train/first/lr', 'train/second/loss', 'train/second/lr']
     """
 
     def __init__(self, steps: Mapping[str, Step], turns: Mapping[str, int] | None = None) -> None:
@@ -51,6 +61,7 @@ class Alternate(Step):
 
     @property
     def cycle(self) -> list[tuple[str, Step]]:
+        """One round of turns, as a `(name, step)` pair for each update."""
         return [(name, step) for name, step in self.steps.items() for _ in range(self.turns[name])]
 
     def train_batch(self, passes: Passes, batch: Any) -> None:

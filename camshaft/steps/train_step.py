@@ -15,22 +15,45 @@ from camshaft.steps.closure import check_closure, update_with_closure
 
 
 class TrainStep(Step):
-    """The usual step: one forward and one backward pass a batch.
+    """The usual step: one forward and one backward pass for each batch, and an update after each window.
+
+    Each batch is weighted by the number of targets in its loss, so accumulation and several ranks give the update
+    of one large batch. The step reports `train/loss`, `train/lr`, and `train/<name>` for each term of the loss.
+
+    Every module stays in the mode that you gave it, and a trained block in eval mode draws a warning. So do 16
+    skipped updates in a row, and each doubling of that number.
 
     Args:
-        optimizer: an optimizer or a list of them. LBFGS must be the only one, and needs a single process.
+        model: The module to train.
+        optimizer: An optimizer, or a list of them. Their parameters must belong to the model or the loss module.
+            LBFGS must be the only one, and needs a single process.
         loss_fn: `loss_fn(prediction, target)` returns a mean, a `Loss`, or a dict of means, which are summed.
-            Without it, the model is called with the batch's items as its arguments, and returns its own loss.
-        forward: `forward(model, batch)` returns the prediction and the target. The default unpacks `(x, y)`.
-        counts: `counts(batch)` returns the number of targets of each mean, by name. A window's batches are
-            then read and counted before its first pass.
+            Leave it out for a model that returns its own loss.
+        forward: `forward(model, batch)` returns the prediction and the target. The default calls the model on the
+            `x` of `(x, y)`. With no `loss_fn`, the default is `model(**batch)` for a mapping, `model(*batch)`
+            for a tuple or a list, and otherwise `model(batch)`.
+        counts: `counts(batch)` returns the number of targets, or a dict of those for a dict of means. All batches
+            of a window are then read and counted before its first pass, and are held in memory. In training, the
+            function gets each batch as the data yields it, before `ToDevice` or a listener changes it.
 
-    >>> import torch
-    >>> from camshaft import Engine
-    >>> model = nn.Linear(2, 1)
-    >>> step = TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.1), nn.MSELoss())
-    >>> Engine(step).run([(torch.ones(4, 2), torch.ones(4, 1))], max_steps=3).step
-    3
+    Raises:
+        TypeError: An argument is of the wrong kind.
+        ValueError: The loss is not a mean, a parameter belongs to neither the model nor the loss module, or
+            LBFGS is one of several optimizers.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> model = torch.nn.Linear(2, 1)
+        >>> step = TrainStep(
+        ...     model,
+        ...     torch.optim.SGD(model.parameters(), lr=0.1),
+        ...     torch.nn.MSELoss(),
+        ...     forward=lambda model, batch: (model(batch["inputs"]), batch["observed"]),
+        ... )
+        >>> state = Engine(step).run([{"inputs": torch.ones(4, 2), "observed": torch.ones(4, 1)}], max_steps=20)
+        >>> bool(state.metrics["train/loss"] < 1e-6)
+        True
     """
 
     loss_fn: LossFunction
