@@ -28,12 +28,23 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("directory", help=_DIRECTORY)
     export.add_argument("file", type=Path, help="the file to write, or the folder for shards")
     export.add_argument("--which", default="newest", help="newest (the default), best, or a step")
-    export.add_argument("--weights", default="scored", choices=("scored", "raw", "ema"))
+    export.add_argument(
+        "--weights",
+        default="scored",
+        choices=("scored", "raw", "ema"),
+        help="those that validation saw (the default), the training weights, or their average",
+    )
     export.add_argument("--model", help="the name of one model, where the run trained several")
     export.add_argument("--max-shard-size", help="write indexed shards of at most this size, such as 5GB")
-    sync = commands.add_parser("sync", help="send spooled metrics to MLflow")
-    sync.add_argument("spool", type=Path, nargs="?", default=Path(".camshaft/spool"))
-    sync.add_argument("--tracking-uri", help="instead of the one that the run was given")
+    sync = commands.add_parser("sync", help="send to MLflow what runs could not deliver")
+    sync.add_argument(
+        "spool",
+        type=Path,
+        nargs="?",
+        default=Path(".camshaft/spool"),
+        help="a spool folder, or one run's folder in it (default: .camshaft/spool)",
+    )
+    sync.add_argument("--tracking-uri", help="the MLflow store to send to, in place of the one that the run was given")
     commands.add_parser("doctor", help="print the hardware, back ends and versions")
     return parser
 

@@ -101,7 +101,7 @@ class Feed:
         left = self._common(lengths)
         self.length = None if left is None else self.done + left
         if left is not None and self.uneven == "stop" and max(lengths) > left:
-            self._say_dropped(f"{sum(lengths) - left * len(lengths)} batches; the ranks had {lengths}")
+            self._say_dropped(f"{sum(lengths) - left * len(lengths)} batches. The ranks had {lengths} batches")
 
     @property
     def is_open_stream(self) -> bool:
@@ -254,13 +254,19 @@ class Feed:
                 return earlier
             if inspection.is_one_shot(data):
                 if position["reader"]["taken"] != earlier.reader.taken:
-                    raise ValueError("The data is a one-shot iterator that is past the checkpoint. Make a new one.")
+                    raise ValueError(
+                        "The data is a one-shot iterator that has already been read past the checkpoint's position. "
+                        "Pass a new iterator that starts from the beginning."
+                    )
                 return earlier
         if position is not None:
             self._seek(position)
         elif earlier is not None:
             if earlier.done:
-                warn(f"The run goes on with another data object, of which it skips {earlier.done} batches.")
+                warn(
+                    f"The run goes on with another data object, and skips its first {earlier.done} batches, "
+                    "since that many batches of this epoch are done."
+                )
             self.skip_to(earlier.reader.passes if earlier.seeks else 0, earlier.done)
         return self
 
@@ -272,7 +278,7 @@ class Feed:
     def _seek(self, position: dict[str, Any]) -> None:
         saved = position["reader"]
         if inspection.is_one_shot(self.reader.data) and saved["passes"]:
-            warn_inexact("the data is a one-shot iterator now, and was not before.")
+            warn_inexact("the data is now a one-shot iterator, but the saved run's data could be iterated again.")
         self.reader.seek(saved)
         self.done, self._plan = position["done"], position.get("plan")
 

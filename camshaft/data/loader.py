@@ -36,29 +36,68 @@ def drawing_for(purpose: str) -> Iterator[None]:
 
 
 class Loader:
-    """Batches of a map-style dataset. It resumes at once, and deals itself out over ranks.
+    """Batches of a map-style dataset, shared out over the ranks, that resume at any position without being read again.
 
-    Each sample gets the global generators freshly seeded, so augmentation is the same for any
-    number of workers, ranks or batch size, and never disturbs the training's own draws. Ranks
-    take runs of `batch_size` samples in turn, with no padding.
+    The order depends on `seed` and the epoch alone. The ranks take `batch_size` samples each in turn, and no sample is
+    repeated to even out their shares. Make the same `Loader`, over the whole dataset, on every rank. Up to 4,194,304
+    samples are shuffled in memory. A larger dataset gets a permutation that is computed index by index and needs no
+    table, so a billion samples start and resume at once.
+
+    **Random draws.** Each sample sees the global generators of torch, `random` and numpy freshly seeded. Augmentation
+    is therefore the same for any batch size and any number of workers or ranks, and does not disturb the model's own
+    draws. The collate function continues from the random state of the batch's last sample. A validation uses other
+    seeds than training does.
+
+    Seeding takes time, so it is skipped for a dataset that does not draw. Each process seeds its first batch, and the
+    first batch from each source of a `Mixture` or a `ConcatDataset`. If those samples use no global generator, later
+    ones are read without seeds, and watched. The first batch that does use a generator is read again with seeds, with
+    a warning, and all later batches are seeded. A collate function of your own is always seeded, and is called once
+    for each batch.
+
+    Every draw counts as a use. So does reading a state with `torch.initial_seed`, `torch.get_rng_state`, `fork_rng`,
+    `random.getstate` or `numpy.random.get_state`. The last two are noticed only when they are called through their
+    modules, so not after `from random import getstate`. Other ways to read a state, such as
+    `torch.default_generator.get_state()`, are not noticed. To have every sample seeded and read exactly once, call
+    `torch.initial_seed()` at the start of `__getitem__`. That call changes no draw.
+
+    **Reading a batch in one call.** A dataset that has `__getitems__` is read through that method, also within a
+    `Subset`, a `StackDataset` or a `Mixture`. With the default collate function, each tensor of a `TensorDataset` is
+    indexed once for each batch, unless a `Subset` gives it indices other than integers. These are read sample by
+    sample instead:
+
+    - A Hugging Face dataset with a transform or a table format: one whose `format["type"]` is "custom", "arrow",
+      "pandas" or "polars".
+    - A subclass or a wrapper that defines only `__getitem__`, and the parts of a `ConcatDataset`.
+    - A dataset that holds a random generator of its own, or whose `__getitems__` is None.
+
+    If `__getitems__` draws random numbers, or does not return a list of the samples, the loader warns, reads that
+    batch again with `__getitem__`, and uses `__getitem__` from then on. If `__getitems__` raises an error, only that
+    batch is read with `__getitem__`.
 
     Args:
-        dataset: anything with `__len__` and `__getitem__`.
-        batch_size: the samples in one rank's batch. Under `Accumulate(samples=...)` it is the most.
-        shuffle: whether each epoch has an order of its own.
-        seed: decides the order and the samples' random draws.
-        drop_last: drop the samples that do not fill a batch on every rank, or under
-            `Accumulate(samples=...)` those that do not fill an update.
-        lengths: a number for each sample. The samples of each update are sorted by it before they are
-            cut into batches, so the update stays the same, and needs less padding.
-        weights: a number for each sample. An epoch is then `len(dataset)` draws with replacement, with
-            chances in proportion to these.
-        dataloader_options: for torch's `DataLoader`, such as `collate_fn` and `num_workers`.
+        dataset: Anything with `__len__` and `__getitem__`. For a stream, use torch's `DataLoader`.
+        batch_size: The number of samples in one rank's batch. Under `Accumulate(samples=...)` it is an upper limit.
+        shuffle: Whether each epoch has a random order of its own.
+        seed: Decides the order and the samples' random draws. It is a whole number from 0 to 2**32 - 1.
+        drop_last: Whether to drop an epoch's last samples if they do not fill a batch on every rank. Under
+            `Accumulate(samples=...)`, they are dropped if they do not fill an update.
+        lengths: A length for each sample. The samples of each update are sorted by it, longest first, before they
+            are cut into batches. The update stays the same, and needs less padding. A validation is sorted as a whole.
+        weights: A weight for each sample. An epoch is then `len(dataset)` draws with replacement, with chances in
+            proportion to the weights, and `shuffle` has no effect.
+        **dataloader_options: Passed to torch's `DataLoader`, such as `collate_fn` and `num_workers`. The options
+            `sampler`, `batch_sampler`, `generator` and `in_order` are refused, since the loader decides the order.
 
-    >>> [batch.tolist() for batch in Loader(range(5), 2)]
-    [[0, 1], [2, 3], [4]]
-    >>> [batch.tolist() for batch in Loader(range(3), 3, weights=[0, 0, 1])]
-    [[2, 2, 2]]
+    Raises:
+        TypeError: The dataset lacks `__len__` or `__getitem__`, or an option has the wrong type.
+        ValueError: An option is out of range or refused, or `lengths` or `weights` lacks one number for each sample.
+
+    Examples:
+        >>> from camshaft import Loader
+        >>> [batch.tolist() for batch in Loader(range(5), 2)]
+        [[0, 1], [2, 3], [4]]
+        >>> [batch.tolist() for batch in Loader(range(3), 3, weights=[0, 0, 1])]
+        [[2, 2, 2]]
     """
 
     def __init__(
@@ -95,7 +134,13 @@ class Loader:
         weakref.finalize(self, _unchanged, self.passes)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order, counting from 0. Each pass moves on by itself."""
+        """Choose the order of the next pass over the data.
+
+        You rarely need this, since each pass moves on to the next epoch's order by itself.
+
+        Args:
+            epoch: The epoch whose order to use, counting from 0.
+        """
         self.passes.epoch = self.passes.chosen_epoch = epoch
 
     def __len__(self) -> int:
@@ -104,7 +149,15 @@ class Loader:
         return Dealer(self).cutter().rounds_from(0) or 0
 
     def batches_per_rank(self) -> list[int]:
-        """Return the number of batches that each rank gets when it iterates the loader, in order of rank."""
+        """Count the batches that each rank gets when it iterates the loader.
+
+        `len(loader)` is the largest of these numbers on every rank, though some ranks may lack the last batch. A plain
+        ignite engine would read a batch twice to make up that length, so the loader warns on such a rank. Give an
+        ignite evaluator to `EventBus.watch`, or pass `epoch_length=loader.batches_per_rank()[rank]` to its `run`.
+
+        Returns:
+            The number of batches for each rank, in order of rank.
+        """
         layout, cutter = current_layout(), Dealer(self).cutter()
         batches = 0 if (whole := cutter.span(0)) is None else cutter.batches_in(whole)
         peers = layout.world_size // layout.data_size
@@ -165,7 +218,9 @@ class Pass:
         size, seed, self._lengths = len(loader.dataset), loader.seed, loader.lengths
         for option, numbers in (("lengths", loader.lengths), ("weights", loader.weights)):
             if numbers is not None and len(numbers) != size:
-                raise ValueError(f"{option} has {len(numbers)} numbers, and the dataset now {size}. Make a new Loader.")
+                raise ValueError(
+                    f"{option} has {len(numbers)} numbers, but the dataset now has {size} samples. Make a new Loader."
+                )
         #: Whether a shuffle is made in memory, as the first release made those of any size.
         self.by_table = by_table or size <= order.LARGEST_TABLE
         self._is_held_out = bool(_purpose.get())

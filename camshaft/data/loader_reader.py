@@ -75,7 +75,10 @@ class LoaderReader(BatchReader):
         if self._span is not None:
             return self._span.rounds - self._round
         if cutter.wanted(number) != cutter.wanted(number):
-            raise ValueError(f"samples({number}) gave two different answers. It must depend on the step alone.")
+            raise ValueError(
+                f"samples({number}) gave two different answers. The function that is given to Accumulate(samples=...) "
+                "must depend on the step alone."
+            )
         span = cutter.span(self.samples_done, number, most) or cutter.span(0, number, most)
         return 1 if span is None else span.rounds
 
@@ -149,7 +152,9 @@ class LoaderReader(BatchReader):
                 condition="the dataset draws from a random generator of its own",
             )
         if position["order"] != self._order():
-            warn_inexact(f"the Loader's length, shuffle and seed were {position['order']}, now {self._order()}.")
+            warn_inexact(
+                f"the Loader's length, shuffle and seed were {position['order']}, and are now {self._order()}."
+            )
         if self.is_open:
             same_size = position["order"][0] == len(self.data.dataset)
             self._begin_pass(by_table=same_size and position.get("by_table", True))  # the first release knew no other

@@ -16,21 +16,28 @@ from camshaft.data.sources import Joined
 
 
 class Mixture(Joined):
-    """A dataset that takes its samples from several, in set proportions.
+    """A dataset that takes its samples from several datasets, in set proportions.
 
-    Over the first n samples, for any n, each source's count is less than 2 from its share. Each source
-    is shuffled, and is used up before it is shuffled again. The order is mixed already, so give it to a
-    `Loader` without `shuffle`. Nothing is stored for a sample, so `length` may be as large as you like.
+    Among the first n samples, for any n, the count from each source differs from its share by less than 2. Each source
+    is shuffled, and is used up before it is shuffled again. The order is mixed already, so give the mixture to a
+    `Loader` without `shuffle`, which would turn the exact proportions into chances. Nothing is stored for a sample,
+    so a large `length` costs no memory.
 
     Args:
-        datasets: the sources, each with `__len__` and `__getitem__`.
-        weights: each source's share. They need not add up to 1, and a source of weight 0 is left out.
-        length: the number of samples. A second epoch has the same ones again, so let it cover the run.
-        seed: decides each source's order.
+        datasets: A list of the sources, each with `__len__` and `__getitem__`.
+        weights: Each source's share. The shares need not add up to 1, and a source of weight 0 is left out.
+        length: The number of samples. A second epoch has the same samples again, so choose enough for the whole run.
+        seed: Decides the order within each source.
 
-    >>> mixture = Mixture(["aaa", "b"], [3, 1], length=8)
-    >>> "".join(mixture)
-    'aabaaaba'
+    Raises:
+        TypeError: `datasets` is not a list of datasets with `__len__` and `__getitem__`.
+        ValueError: A source is empty, `length` or `seed` is out of range, or `weights` is not one finite number of
+            at least 0 for each source, with one or more above 0.
+
+    Examples:
+        >>> from camshaft import Mixture
+        >>> "".join(Mixture(["aaa", "b"], [3, 1], length=8))
+        'aabaaaba'
     """
 
     def __init__(self, datasets: Sequence[Any], weights: Any, length: int, *, seed: int = 0) -> None:
@@ -43,7 +50,7 @@ class Mixture(Joined):
                 raise ValueError(f"datasets[{index}] is empty. Leave it out, with its weight.")
         check_integer("length", length)
         if length > sys.maxsize:
-            raise ValueError(f"length must be below 2**63, as that of anything in Python, not {length}.")
+            raise ValueError(f"length must be below 2**63, which is Python's limit for len(), not {length}.")
         check_seed(seed)
         self.datasets = list(datasets)
         self.weights = checked_weights(weights, len(datasets), "dataset")

@@ -222,7 +222,8 @@ class BatchReader:
     def _warn_of_workers(self) -> None:
         if getattr(self.data, "persistent_workers", False) and self.passes:
             warn_inexact(
-                "persistent workers carry both from one epoch to the next. "
+                "persistent workers keep their random state and their copy of the dataset from one epoch to the next, "
+                "and a checkpoint holds neither. "
                 "Turn persistent_workers off, or use camshaft.Loader.",
                 condition="the dataset draws random numbers or changes as it is read",
             )
@@ -246,7 +247,7 @@ class BatchReader:
             if self._understands(position):
                 self._seek(position)
                 return
-            warn_inexact(f"the data is of another kind: {position['kind']!r} then, and {self.kind!r} now.")
+            warn_inexact(f"the data is of another kind: {position['kind']!r} in the checkpoint, and {self.kind!r} now.")
             if self.is_open:
                 self._skip(self.taken)
 

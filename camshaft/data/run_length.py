@@ -96,7 +96,7 @@ def follow_counters(state: Counters, feed: Feed) -> tuple[int, int]:
     if state.iteration and _reader_by_samples(feed) is not None:
         raise ValueError(
             "The iteration was set from outside, as by ignite's load_state_dict, but under Accumulate(samples=...) "
-            "it does not tell how many samples are done. Resume with camshaft's Checkpoint."
+            "an iteration does not tell how many samples are done. Resume with camshaft's Checkpoint."
         )
     length, size = feed.expected_length() or state.epoch_length, state.window.size
     epochs, done = divmod(state.iteration, length) if length else (state.epoch, 0)

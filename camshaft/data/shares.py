@@ -222,8 +222,9 @@ class _Stream:
     def compare(self) -> None:
         if len(set(_of_data_ranks(self._checksum, self._layout))) > 1 and self.is_same:
             raise ValueError(
-                "The ranks' streams began with the same batch, and so were dealt out as one, but they differ later. "
-                "Give every rank the same stream, or each its own from the first batch on."
+                "The ranks' streams began with the same batch, so camshaft took them for one stream and shared out its "
+                "batches, but they differ later. Give every rank the same stream, or give each rank a stream that "
+                "differs from the first batch on."
             )
 
 
@@ -232,8 +233,8 @@ def _of_data_ranks(mark: Any, layout: Layout) -> list[Any]:
     marks, peers = gather_json(layout, mark), layout.world_size // layout.data_size
     if any(own != marks[rank - rank % peers] for rank, own in enumerate(marks)):
         raise ValueError(
-            "Ensemble and tensor-parallel peers need the same batches, and have not. Use camshaft.Loader, "
-            "or give every rank the whole data."
+            "Ensemble and tensor-parallel peers need the same batches, but their batches differ. "
+            "Use camshaft.Loader, or give every rank the whole data."
         )
     return marks[::peers]
 

@@ -75,7 +75,9 @@ class StatefulReader(BatchReader):
         self._warn_of_workers()
         if not same_ranks:
             rest = f" {MAY_SKIP}" if self.is_open else ""
-            warn_inexact(f"the number of ranks has changed, and each takes the first rank's loader state.{rest}")
+            warn_inexact(
+                f"the number of ranks has changed, so every rank loads the first rank's place in the data.{rest}"
+            )
         if not self.is_open:
             self._load_between_passes(position)
         elif same_ranks:
@@ -125,7 +127,8 @@ class StatefulReader(BatchReader):
             self._warn_of_another_batch(replayed=may_replay)
         elif has_workers:
             warn_inexact(
-                "a loader's state_dict lacks its workers' random generators. camshaft.Loader needs none.",
+                "a loader's state_dict lacks its workers' random generators. Use camshaft.Loader, "
+                "which seeds each sample.",
                 condition="the dataset draws random numbers",
             )
         if unsaved_sampler:
@@ -133,7 +136,8 @@ class StatefulReader(BatchReader):
 
     def _warn_of_another_batch(self, *, replayed: bool) -> None:
         cause = (
-            "A replay gave another too, so the data has changed, or depends on state that nothing saves."
+            "Reading the epoch again did not give that batch either, so the data has changed, or depends on state "
+            "that nothing saves."
             if replayed
             else "The state may lack a shuffle buffer or the workers' random generators. To replay the epoch's "
             f"{self.taken} batches instead, read the stream with torch's DataLoader, which has no state_dict."

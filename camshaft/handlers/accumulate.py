@@ -7,25 +7,33 @@ from camshaft.kit import Attachment, Claim, check_integer
 
 
 class Accumulate(Handler):
-    """Make one update from several batches, exactly as if they were one.
+    """Make one update from several batches, as if they were one large batch.
 
-    Each batch is weighted by its count of targets. A window never crosses an epoch's end, and a
-    short one has full weight.
+    The batches of one update are called a window. Each batch is weighted by its count of targets, so batches of
+    unequal sizes or token counts give the large batch's gradient. A window never crosses the end of an epoch. A short
+    window at an epoch's end is a whole update, and its gradient is not scaled down.
 
     Args:
-        n: the batches of an update, on each rank.
-        samples: in place of `n`, the samples of an update, over all ranks. The data must be a `Loader`,
-            whose `batch_size` is then the most that a rank takes at once, and nothing need divide. For
-            a ramp, pass a function of the step, which counts from 0 and includes skipped updates.
-            It is called ahead of time, so it must depend on the step alone.
+        n: The number of batches in an update, on each rank.
+        name: The handler's label in messages and params.
+        samples: In place of `n`, the number of samples in an update, over all ranks together. The data must be a
+            `Loader`, whose `batch_size` is then the most that a rank takes at once. `samples` need not be a multiple
+            of `batch_size` or of the number of ranks. To change the size during the run, pass a function of the step.
+            That step counts from 0 and includes skipped updates. The function is called ahead of time, also for
+            steps beyond the run's end, so it must depend on the step alone.
 
-    >>> import torch
-    >>> from camshaft import Engine, Loader, TrainStep
-    >>> model = torch.nn.Linear(1, 1)
-    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
-    >>> data = Loader(torch.utils.data.TensorDataset(torch.ones(30, 1), torch.ones(30, 1)), 4)
-    >>> engine.attach(Accumulate(samples=10)).run(data).step
-    3
+    Raises:
+        ValueError: Both `n` and `samples` are given, or neither, or a number is not a whole number of at least 1.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, Loader, TrainStep
+        >>> from camshaft.handlers import Accumulate
+        >>> model = torch.nn.Linear(1, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> data = Loader(torch.utils.data.TensorDataset(torch.ones(30, 1), torch.ones(30, 1)), 4)
+        >>> engine.attach(Accumulate(samples=10)).run(data).step
+        3
     """
 
     needs = "step"

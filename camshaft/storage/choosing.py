@@ -92,7 +92,7 @@ def _problem(folder: Folder, step: int, layout: Layout) -> str | None:
     try:
         manifest = read_manifest(path)
         if manifest.step != step:
-            raise Damaged(f"It holds step {manifest.step}.")
+            raise Damaged(f"It holds step {manifest.step}, which is not the step in its name.")
         if manifest.weights_only:
             return _ONLY_WEIGHTS
         verify(path, manifest, sorted(manifest.files)[layout.rank :: layout.world_size])
@@ -135,7 +135,7 @@ def _set_aside(folder: Folder, steps: list[int], why: str) -> Location:
     except OSError as error:
         raise CheckpointError(
             f"The steps {steps} of {folder.path} could not all be moved to {why}_<n>: {error}. "
-            "Each is in one place or the other; remove the cause and run again."
+            "No step is lost: each is in its old place or its new one. Remove the cause and run again."
         ) from error
 
 

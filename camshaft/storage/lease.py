@@ -51,7 +51,10 @@ class Lease:
         return clock.version()["last_modified"]
 
     def _is_left_alone_for(self, seconds: float) -> bool:
-        notify(f"{self._path.parent} was in use a moment ago. Waiting up to {seconds:.0f} s to see if it still is.")
+        notify(
+            f"{self._path.parent} was in use a moment ago. Waiting up to {seconds:.0f} s to see if that run is "
+            "still alive."
+        )
         first, deadline = self._read()[0], time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(SECONDS / 60)
@@ -94,7 +97,7 @@ class Lease:
         if not self._write():
             raise CheckpointError(
                 f"Another run has taken over {self._path.parent} while this one was silent for over {SECONDS:g} "
-                "seconds, so this one changes nothing there"
+                "seconds, so this one may no longer save or delete checkpoints there"
             )
 
     @contextmanager

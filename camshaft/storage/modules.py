@@ -77,7 +77,8 @@ def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, 
         module.load_state_dict(values, strict=False)
     except RuntimeError as error:
         raise CheckpointError(
-            f"{source} cannot be loaded into this model. If that is quantized, load first and quantize then. {error}"
+            f"{source} cannot be loaded into this model. If the model is quantized, load the weights first and "
+            f"quantize afterwards. {error}"
         ) from error
     return report
 

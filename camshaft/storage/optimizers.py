@@ -163,8 +163,9 @@ def _reconcile(
     for option in [option for option in chosen if option in before and chosen[option] != before[option]]:
         if option not in left_out:
             warn(
-                f"The optimizer's {option} is {chosen[option]} in the program, but the checkpoint's, from "
-                f"{before[option]}, is used. To change it, pass Checkpoint(..., leave_out=[{option!r}])."
+                f"The optimizer's {option} is {chosen[option]} in the program, but was {before[option]} for the saved "
+                f"run, and the checkpoint's value is used. To change it, "
+                f"pass Checkpoint(..., leave_out=[{option!r}])."
             )
             continue
         before[option] = chosen[option]

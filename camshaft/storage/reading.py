@@ -111,7 +111,7 @@ class Stored:
                 result[place] = self._mapped(file, note, source)
                 filled += math.prod(high - low for low, high in spans)
         if filled != result.numel():
-            raise Damaged(f"The pieces of {self._name} do not add up to it.")
+            raise Damaged(f"The saved pieces of {self._name} do not make up the whole tensor.")
         return result
 
     def _mapped(self, file: Any, note: dict[str, Any], part: tuple[slice, ...] = ()) -> Tensor:

@@ -54,7 +54,10 @@ def open_weights(
     if file is not None:
         if which != "newest" or weights == "ema":
             what = "is one file" if file is path else "holds one model"
-            raise CheckpointError(f"{path} {what}, so there is nothing to choose from. Pass the run's folder.")
+            raise CheckpointError(
+                f"{path} {what}, so there is nothing to choose from. Leave out which and weights, or pass a run's "
+                "folder."
+            )
         return Source((_of_index if file.name.endswith(".index.json") else _of_file)(file, streaming), None)
     folder = _verified(path, which, layout)
     reader = CheckpointReader(folder, read_manifest(folder), streaming=streaming)
@@ -121,7 +124,10 @@ def _verified(path: Location, which: str | int, layout: Layout) -> Location:
     """The folder of the step that is asked for."""
     if (path / NAME).exists():
         if which not in ("newest", _verify(path, layout)):
-            raise CheckpointError(f"{path} is one step's folder, so there is nothing to choose from. Pass the run's.")
+            raise CheckpointError(
+                f"{path} is one step's folder, so there is nothing to choose from. Leave out which, or pass the run's "
+                "folder."
+            )
         return path
     folder = folder_at(path)
     steps = folder.steps()

@@ -97,7 +97,7 @@ class Flattened:
         if kind is None or not hasattr(kind, "__tensor_unflatten__"):
             raise ValueError(f"it holds a {self.parts[MARK]}, and the program has not imported that class")
         if "context" not in self.parts and not self.fits(template):
-            raise ValueError(f"it holds a {self.parts[MARK]}, and the program has none like it in that place")
+            raise ValueError(f"it holds a {self.parts[MARK]}, and the program's tensor there is of another kind")
         context = materialize(self.parts["context"]) if "context" in self.parts else _flatten(template)[1]
         built: Tensor = kind.__tensor_unflatten__(
             materialize(self.parts["inner"]), context, self.parts["shape"], self.parts["stride"]

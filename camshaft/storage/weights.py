@@ -30,13 +30,49 @@ def load_model(
     weights: str = "scored",
     strict: bool = True,
 ) -> LoadReport:
-    """Load weights from a run's folder, a step's folder, a Hugging Face folder or any `.safetensors` file.
+    """Load weights into a model, from a checkpoint, a Hugging Face folder or a safetensors file.
 
-    `path` may be a URL in an object store, such as `s3://bucket/run`.
-    `which` is "newest", "best" or a step. `weights` is "raw", "ema", or "scored": those that
-    validation saw. Without `strict`, what fits is loaded, and the rest is warned of and returned.
-    For a run that trained several models, `model` is a dict by name of those that are wanted.
-    For a sharded model, every rank calls it, and reads its own share.
+    Only the weights are loaded. To go on with a run, attach `Checkpoint` instead. A sharded checkpoint can be loaded
+    in one process. For a sharded model, every rank calls this function and reads its own share. A model on the meta
+    device is refused, and needs `Materialize(weights=...)`. Pickled files are never read.
+
+    A Hugging Face model's keys match with or without the base model's prefix, and under peft's wrappers. A model that
+    changes its weights in `eval()`, as loralib's adapters do, must be saved and loaded in training mode, or there is
+    a warning. A checkpoint made with `save_frozen=False` loads into a model that already has its base weights, and
+    that base is checked first.
+
+    Args:
+        model: The model to load into. For a run that trained several models, a dict of those that you want, by name.
+        path: A run's folder, one step's folder, a Hugging Face folder or a `.safetensors` file. It may be a URL in an
+            object store, such as "s3://bucket/run".
+        which: The checkpoint to take from a run's folder: "newest", "best" or a step. If the newest is damaged,
+            "newest" warns and takes the one before. "best" needs a run that had `Checkpoint(score=...)`.
+        weights: "raw" for the training weights. "ema" for the average of `EMA`, or else the eval weights of a
+            schedule-free optimizer. "scored" for whichever of the two validation saw.
+        strict: Whether the keys and shapes must all match. With False, the weights that fit are loaded, and a warning
+            lists the others. False also accepts another base under a checkpoint made with `save_frozen=False`.
+
+    Returns:
+        A named tuple of three lists of keys, which are empty if everything fitted. `missing` has the model's keys that
+        the source lacks, `unexpected` the source's keys that the model lacks, and `mismatched` those whose
+        shapes differ.
+
+    Raises:
+        CheckpointError: The weights that were asked for do not exist, are damaged, or do not fit the model.
+        TypeError: `model` is neither a module nor a dict of modules.
+        ValueError: `which` or `weights` is none of its choices.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep, load_model
+        >>> from camshaft.handlers import Checkpoint
+        >>> trained, fresh = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(trained, torch.optim.SGD(trained.parameters()), torch.nn.MSELoss()))
+        >>> state = engine.attach(Checkpoint("runs/demo")).run([(torch.ones(2, 4), torch.ones(2, 1))])
+        >>> load_model(fresh, "runs/demo")
+        LoadReport(missing=[], unexpected=[], mismatched=[])
+        >>> torch.equal(fresh.weight, trained.weight)
+        True
     """
     check_flags(strict=strict)
     stored, reader = open_weights(location("path", path), which, weights)
@@ -46,8 +82,8 @@ def load_model(
         raise TypeError(f"model must be a torch.nn.Module, or a dict of them by name, not a {type(model).__name__}.")
     if reader is not None and holds_merged_weights(model):
         warn(
-            "This model changes its weights in eval(), and is in eval mode, so that change is missing from the weights "
-            "that are loaded. Call model.train() before load_model, and model.eval() after it."
+            "This model changes its weights in eval(), and is in eval mode now. The loaded weights will lack that "
+            "change. Call model.train() before load_model, and model.eval() after it."
         )
     stored = under_own_keys(model, stored)
     if other := differing(weights_of(model), left_out_of(stored)):
@@ -117,7 +153,7 @@ def export(
         if key in left_out:
             continue
         if not isinstance(value, Stored):
-            warn(f"{key} is no dense tensor, so the exported file cannot hold it.")
+            warn(f"{key} is not a plain dense tensor, so the exported file cannot hold it.")
         elif value not in seen:  # a tied weight goes under its first name
             seen.add(value)
             # The average is kept in at least float32.

@@ -270,5 +270,5 @@ def test_bad_input_is_refused_by_name(make, message):
 def test_a_dataset_that_outgrows_its_weights_is_refused():
     loader = Loader(dataset := [1, 2], 1, weights=[1, 1])
     dataset.append(3)
-    with pytest.raises(ValueError, match="weights has 2 numbers, and the dataset now 3"):
+    with pytest.raises(ValueError, match="weights has 2 numbers, but the dataset now has 3"):
         list(loader)

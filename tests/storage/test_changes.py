@@ -62,7 +62,7 @@ def test_one_warning_lists_each_difference_once():
     loss = nn.CrossEntropyLoss(torch.arange(5.0).double(), label_smoothing=0.2)
     options = {"samples": 7, "batch": 4, "seed": 1, "loss": loss}
     lines = differences(lambda: experiment(6, ClipGradients(0.5), Accumulate(2), lr=0.3, **options))
-    assert lines[0].startswith("The optimizer's lr is 0.3 in the program, but the checkpoint's, from 0.1, is used")
+    assert lines[0].startswith("The optimizer's lr is 0.3 in the program, but was 0.1 for the saved run")
     assert "'EMA', which this run lacks" in lines[1]
     assert lines[2:-1] == [
         "Accumulate was not attached, and is now attached.",

@@ -120,7 +120,7 @@ def test_saving_on_demand():
         if engine.state.iteration == 2:
             paths.append((checkpoint.save() / "manifest.json").exists())
         else:
-            with pytest.raises(CheckpointError, match="between windows"):
+            with pytest.raises(CheckpointError, match="between updates"):
                 checkpoint.save()
             checkpoint.request_save()
 

@@ -144,8 +144,8 @@ class Contents:
         run, state, progress = self.run, self.run.state, self.run.progress()
         if holds_merged_weights(state.model):
             warn(
-                "This model changes its weights in eval(), and is saved in eval mode, so a model that loads them "
-                "would make that change twice. Call model.train() after your own evaluations."
+                "This model changes its weights in eval(), and is being saved in eval mode. A model that loads these "
+                "weights would apply that change twice. Call model.train() after your own evaluations."
             )
         snapshot = Snapshot(state.layout.rank, self._buffers)
         weights, names = weights_of(state.model), self.names()

@@ -57,7 +57,10 @@ class Frozen:
         elif self._given is None:
             self._given = describe(self._untrained())
         if self._leaves_out and not self._given and state.layout.rank == 0:
-            notify("save_frozen=False leaves nothing out, since no weight is frozen at the program's own value.")
+            notify(
+                "save_frozen=False leaves nothing out, since no weight is both frozen and still at the value that the "
+                "program gave it."
+            )
 
     def _check(self, left_out: dict[str, LeftOut], source: str) -> None:
         state = self._run.state
@@ -65,7 +68,7 @@ class Frozen:
             self._given = None
             raise CheckpointError(
                 f"{source} leaves out the frozen weights, and the model's {other[0]} is not the one that was trained "
-                "on. Build the model from the same base weights, in the same type and with the same seed, as then. "
+                "on. Build the model as the saved run did, with the same base weights, dtype and seed. "
                 "To train on another base, choose another directory."
             )
 

@@ -107,7 +107,7 @@ def _restore_optimizers(
     if "optimizer" in leave_out:
         return
     if len(saved) != len(run.state.optimizers):
-        raise ValueError(f"there were {len(saved)}, and are now {len(run.state.optimizers)}")
+        raise ValueError(f"the number of optimizers was {len(saved)}, and is now {len(run.state.optimizers)}")
     for index, optimizer in enumerate(run.state.optimizers):
         setters = {f"handler/{each.name}" for each in map(run.claimant, rate_claims([index])) if each is not None}
         contents.chosen[index] = load_optimizer(
@@ -140,9 +140,12 @@ def _own_random(contents: Contents, saved: dict[str, Any], reader: CheckpointRea
     state, manifest = contents.run.state, reader.manifest
     if manifest.ranks == contents.ranks():
         if state.device.type != "cpu" and state.device.type not in saved:
-            _warn_inexact(f"it was saved on another kind of device than {state.device.type}.")
+            _warn_inexact(f"the checkpoint was saved on another kind of device than {state.device.type}.")
         return saved
-    _warn_inexact(f"it had {manifest.ranks['world']} ranks in another layout, so random draws and sums differ.")
+    _warn_inexact(
+        f"the checkpoint was saved by {manifest.ranks['world']} ranks in another layout than this run's, "
+        "so random draws and the rounding of sums differ."
+    )
     if state.layout.replica == 0:
         return saved
     with preserved_randomness(state.device):

@@ -141,7 +141,7 @@ def compare(
     if of_scores:
         warn(
             "Scores may now mean something else. From the next save on, the earlier checkpoints are kept but are never "
-            "the best. To make an EarlyStopping forget its best too, give it another name=."
+            "the best. To make an EarlyStopping forget its best score too, rename it, as in EarlyStopping(name='new')."
         )
     return in_force, Change(of_scores or any(name.startswith("data.") for name in kept), of_scores)
 

@@ -18,16 +18,60 @@ from .workers import workers_ignoring
 
 
 class GracefulStop(Handler):
-    """Turn a signal, on any rank, into `request_stop()`.
+    """Stop the run in good order when any rank receives Ctrl-C, SIGTERM or SIGUSR1.
 
-    After saving and flushing, `run` raises SystemExit(128 + the signal), or KeyboardInterrupt, so
-    that no scheduler sees a success. A second Ctrl-C or SIGTERM ends a run that is stuck, once a
-    checkpoint that is being written is whole.
+    All ranks finish the current update, save if a `Checkpoint` is attached, and flush their sinks. Then `run` raises
+    `SystemExit(128 + the signal's number)`, or `KeyboardInterrupt` after Ctrl-C, so that no scheduler takes the job
+    for finished. Python handles signals only in the main thread, so `run` raises `RuntimeError` in any other thread.
+
+    **Ending a run that is stuck.** A second Ctrl-C or SIGTERM ends the rank that receives it, even while that rank
+    waits for a peer or is inside another C call. There may be no new checkpoint, but the earlier ones stay whole.
+
+    1. After a second SIGTERM, the run has 3 more seconds to stop in good order. After a second Ctrl-C it has none.
+    2. `KeyboardInterrupt` or `SystemExit` is raised in the main thread, and the run has 10 seconds to clean up.
+    3. If the main thread does not answer within 2 seconds, or does not finish cleaning up, the process prints where
+       its threads are and exits with 128 + the signal's number. Your `finally` blocks and `atexit` functions do not
+       run, and the sinks are not told that the run has ended.
+
+    A checkpoint that is being written has up to 60 seconds to finish, and the times above count from its end. The
+    exception is a C call that holds Python's global lock, since no thread can write meanwhile. Such a process is
+    killed with SIGKILL about 8 seconds after the second signal, by a small helper process that each rank has during
+    a run. In a notebook or another interactive Python, a second Ctrl-C only raises `KeyboardInterrupt` when the C
+    call returns, and never ends the process.
+
+    Only Ctrl-C and SIGTERM count towards a second signal, and only if they are in `signals`. So a repeated SIGUSR1,
+    or one SIGTERM after it, lets the run go on stopping in good order. A signal within 0.75 seconds of the first is
+    taken for a copy, since SLURM and torchrun may both deliver the same signal. In a single process with no launcher,
+    every Ctrl-C counts.
+
+    **Loader workers** that start during the run ignore the signals until the run ends, so that the last update gets
+    its batches when a signal goes to the whole job. For that, torch's `DataLoader` and its subclasses are patched
+    during the run. A worker that is stuck is killed when its loader shuts down or the program exits. On Linux, a
+    worker that the main thread started also dies when its rank is killed.
 
     Args:
-        signals: The signals to stop on, as members of `signal.Signals`, numbers or names. They
-            replace the default ones.
-        name: The handler's label in messages.
+        name: The handler's label in messages and params.
+        signals: The signals to stop on, in place of the default ones. Each is a name, a number or a member of
+            `signal.Signals`.
+
+    Raises:
+        ValueError: `signals` is empty, or has an unknown signal, SIGKILL, SIGSTOP, SIGCHLD or the signal of a crash.
+
+    Examples:
+        >>> import signal
+        >>> import torch
+        >>> from camshaft import Engine, Events, TrainStep
+        >>> from camshaft.handlers import GracefulStop
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> @engine.on(Events.ITERATION_STARTED(once=3))
+        ... def preempt():
+        ...     signal.raise_signal(signal.SIGTERM)
+        >>> try:
+        ...     engine.attach(GracefulStop()).run([(torch.ones(2, 4), torch.ones(2, 1))], max_steps=100)
+        ... except SystemExit as stop:
+        ...     print(stop.code, engine.state.step)
+        143 3
     """
 
     claims = ("handle the signals",)
