@@ -31,8 +31,9 @@ def forward_for(loss_fn: Any, forward: Forward | None = None) -> Forward:
 def _call_on_inputs(model: nn.Module, batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise TypeError(
-            f"AutoTrainer takes batches of (input_ids, labels), not a {type(batch).__name__} like this. "
-            "For others, pass forward=lambda model, batch: (prediction, target), or loss=None for the model's own."
+            f"AutoTrainer takes batches of (input_ids, labels), and this {type(batch).__name__} is no such pair. "
+            "For other batches, pass forward=lambda model, batch: (prediction, target). If the model computes its "
+            "own loss, pass loss=None."
         )
     return model(batch[0]), batch[1]
 
@@ -84,7 +85,7 @@ def sample_batch(data: Any, context_length: int, *, stretch: bool, most: int | N
         return (
             tokens,
             tokens,
-        ), f"A stream cannot be looked into, so batches are taken as {tuple(tokens.shape)} tokens."
+        ), f"A stream cannot be read ahead, so the estimate assumes batches of {tuple(tokens.shape)} tokens."
     which = "longest" if isinstance(data, Loader) and data.lengths is not None else "first"
     if not stretch:
         return batch, f"Activations are for the shapes of the {which} batch."

@@ -18,7 +18,26 @@ GIB = 2**30
 
 
 class TrainerStrategy(StrEnum):
-    """How the model is spread. The MULTI_GPU ones run on CPU ranks too."""
+    """How `AutoTrainer` spreads the model over the processes.
+
+    The three `MULTI_GPU` strategies run on CPU ranks too. `force_strategy` takes a member or its name.
+
+    Attributes:
+        SINGLE_CPU: One process on the CPU.
+        SINGLE_GPU: One process on one GPU.
+        MULTI_GPU_DDP: A whole copy of the model on each rank, with `GradientSync`.
+        MULTI_GPU_FSDP_HYBRID: Sharded within each node, and replicated across nodes, with `Shard(hybrid=True)`.
+        MULTI_GPU_FSDP_FULL: Sharded over all ranks, with `Shard`.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import AutoTrainer, TrainerStrategy
+        >>> model = torch.nn.Embedding(10, 10)
+        >>> data = [(torch.randint(10, (2, 4)), torch.randint(10, (2, 4)))]
+        >>> trainer = AutoTrainer(model, torch.optim.AdamW, data, device="cpu", verbose=False)
+        >>> trainer.plan.strategy == TrainerStrategy.SINGLE_CPU
+        True
+    """
 
     SINGLE_CPU = "single_cpu"
     SINGLE_GPU = "single_gpu"
@@ -29,9 +48,28 @@ class TrainerStrategy(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceConfig:
-    """The hardware that you expect. What is left as None is detected, and the rest is checked.
+    """The hardware that you expect, for the `device` argument of `AutoTrainer`.
 
-    `gpu_memory_gb` is what each process may use, in GiB, where that is less than its device has.
+    What you leave as None is detected. `AutoTrainer` checks the rest against the machine, and raises if it differs.
+
+    Args:
+        num_gpus: The number of GPUs, which must equal the number of processes that were launched. 0 trains on the CPU.
+        strategy: The strategy to use, as with `force_strategy`.
+        cuda_available: True demands CUDA, and False trains on the CPU.
+        gpu_memory_gb: The GiB that each process may use. The plan counts on this in place of the device's memory.
+
+    Raises:
+        ValueError: `num_gpus` or `gpu_memory_gb` is out of range.
+        TypeError: `cuda_available` is not True, False or None.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import AutoTrainer, DeviceConfig
+        >>> model = torch.nn.Embedding(10, 10)
+        >>> data = [(torch.randint(10, (2, 4)), torch.randint(10, (2, 4)))]
+        >>> device = DeviceConfig(cuda_available=False, gpu_memory_gb=2)
+        >>> AutoTrainer(model, torch.optim.AdamW, data, device=device, verbose=False).plan.fits
+        True
     """
 
     num_gpus: int | None = None
@@ -65,8 +103,8 @@ def detect(device: str | torch.device | DeviceConfig) -> tuple[torch.device, Har
     gpus = torch.cuda.device_count() if chosen.type == "cuda" else 0
     if config.num_gpus and config.num_gpus != place.world_size:
         raise ValueError(
-            f"DeviceConfig asks for {config.num_gpus} GPUs, and each needs a process, but {place.world_size} "
-            f"were launched. Start the script with: torchrun --nproc-per-node {config.num_gpus}"
+            f"DeviceConfig asks for {config.num_gpus} GPUs, and each needs a process, but the number of processes is "
+            f"{place.world_size}. Start the script with: torchrun --nproc-per-node {config.num_gpus}"
         )
     memory = (
         config.gpu_memory_gb * GIB if config.gpu_memory_gb else _memory_of(chosen) / (1 if gpus else place.local_size)

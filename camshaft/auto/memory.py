@@ -57,7 +57,9 @@ def estimate(
         state = sum(_state_bytes(optimizer) for optimizer in step.optimizers)
     except Exception as error:
         state = 2 * gradients
-        notes.append(f"The optimizer could not be tried ({type(error).__name__}), so it is counted like Adam.")
+        notes.append(
+            f"The optimizer could not be tried ({type(error).__name__}), so the estimate assumes Adam's state."
+        )
     try:
         peak = _in_a_child(lambda: _traced_peak(step, batch, autocast, gradients_persist))
         activations = peak if gradients_persist else max(peak - gradients, 0)

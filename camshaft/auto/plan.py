@@ -81,13 +81,13 @@ def make_plan(
         f"{name} {_size(getattr(memory, name))}" for name in ("weights", "gradients", "optimizer", "activations")
     )
     reasons = [
-        f"{hardware.processes} launched on {hardware.kind}, with {_size(hardware.memory)} each, "
-        f"of which {preset!r} fills {_size(budget)}.",
-        f"A replica needs about {_size(memory.total)}: {parts}.",
+        f"The run has {_processes(hardware)}. A process has {_size(hardware.memory)} of memory, "
+        f"of which the preset {preset!r} may fill {_size(budget)}.",
+        f"A whole copy of the model needs about {_size(memory.total)}: {parts}.",
         *memory.notes,
         *([f"{forced.name} was asked for."] if forced else []),
         *(
-            f"{option.label}: {_size(option.needs)} a process, which {_VERDICTS[option.needs <= budget]}."
+            f"{option.label}: {_size(option.needs)} per process, which {_VERDICTS[option.needs <= budget]}."
             for option in options[: options.index(chosen) + 1]
         ),
         why,
@@ -97,7 +97,7 @@ def make_plan(
             "No further blocks were found that are worth recomputing. To name them, add a Recompute to callbacks."
         )
     if preset == "memory_efficient" and hardware.processes == 1:
-        reasons.append("One process has nobody to shard with, so nothing is sharded or offloaded.")
+        reasons.append("Sharding needs several processes, so nothing is sharded or offloaded.")
     if hardware.visible_gpus > hardware.local_processes:
         idle = hardware.visible_gpus - hardware.local_processes
         reasons.append(f"{idle} GPUs are idle. To use them: torchrun --nproc-per-node {hardware.visible_gpus} SCRIPT")
@@ -129,9 +129,9 @@ def _allowed(options: list[_Option], hardware: Hardware, preset: str, forced: Tr
         possible = dict.fromkeys(option.strategy.name for option in options)
         options = [option for option in options if option.strategy == forced]
         if not options:
-            remedy = "Use python and a matching device" if forced in _SINGLE else "Launch several with torchrun"
+            remedy = "Run one process on that device" if forced in _SINGLE else "Launch several processes with torchrun"
             raise ValueError(
-                f"{forced.name} cannot run as {hardware.processes} processes on {hardware.kind}. "
+                f"{forced.name} cannot run as {_processes(hardware)}. "
                 f"{remedy}, or choose one of: {', '.join(possible)}."
             )
     elif not 1 < hardware.local_processes < hardware.processes:  # then hybrid is one of the other two
@@ -140,6 +140,10 @@ def _allowed(options: list[_Option], hardware: Hardware, preset: str, forced: Tr
         return options[-1:]
     # On a CPU, offloading frees nothing.
     return [option for option in options if not (option.offload and (preset == "speed" or hardware.kind == "cpu"))]
+
+
+def _processes(hardware: Hardware) -> str:
+    return f"{hardware.processes} process{'es' * (hardware.processes > 1)} on {hardware.kind}"
 
 
 def _size(size: float) -> str:

@@ -44,13 +44,92 @@ _GUARDED_SKIPS = 10
 
 
 class AutoTrainer(Engine):
-    """An ordinary engine, with the handlers that suit the hardware and the model attached.
+    """An engine that chooses and attaches the handlers that suit the hardware and the model.
 
-    By default a batch is `(input_ids, labels)`, with the labels already shifted, and the loss is
-    the cross-entropy over tokens. With `loss=None`, or with batches that are dicts with `labels`, the
-    model computes its own loss. `plan` holds the choice and its reasons, and `handlers` what
-    was attached. `when` schedules validation and checkpoints. With `samples_per_step` and a `Loader`,
-    an update has that many samples on any hardware, as with `Accumulate(samples=...)`.
+    `auto_trainer` is another name for this class. It is an ordinary `Engine`, so you can attach further handlers and
+    listeners. The defaults suit a language model. An option that has no effect in the chosen set-up gives a warning.
+
+    **The plan.** The trainer counts the processes that were launched. If GPUs are idle, it prints the `torchrun`
+    command that uses them. It takes the first of these that fits in memory: a whole copy of the model on each rank,
+    sharding within a node, sharding over all ranks, that with recomputed activations, and that with CPU offload too.
+    One process can only recompute. If nothing fits, the trainer takes the last and warns. It recomputes the layers of
+    `fsdp_transformer_layer_cls`, or else the model's repeated blocks, and only if that saves a tenth of the
+    activations. A `Recompute` in `callbacks` replaces that choice, and the estimate allows for it.
+
+    **The memory estimate** adds the weights, the gradients of trainable parameters, the optimizer's state and the
+    activations. The state is measured on a small copy of the optimizer. The activations are traced in a forked process,
+    with tensors that have shapes and no data. The trace uses the first batch, or the longest samples of a `Loader` that
+    has `lengths`. It fails for a model whose control flow depends on values. By torch's source, it also fails on a
+    machine with a GPU once this process has run a backward pass. The activations are then a rough guess, and the plan
+    says so.
+
+    Args:
+        model: The model. By default it takes token ids, and returns logits of the shape `[batch, context, vocabulary]`
+            or an object with `.logits`.
+        optimizer: An optimizer, a list of optimizers, or an optimizer class. A class is built with `fused=True` where
+            that is possible, and with weight decay only on trainable tensors of two or more dimensions.
+        dataloader: The training data. By default a batch is `(input_ids, labels)`, both of the shape
+            `[batch, context]`, with the labels already shifted.
+        device: "auto", "cpu", "cuda", "cuda:N", "mps", "cpu:auto", "cuda:auto", or a `DeviceConfig`.
+        context_length: For the memory estimate, the tokens in a row of a stream's batches. If you change it, it is also
+            taken as the length of the longest batch of other data.
+        grad_accum_steps: The number of batches in an update.
+        use_amp: Whether to use mixed precision: bf16 where the GPU has it, else fp16. A CPU keeps full precision.
+        loss: A loss class, instance or function. The default is the cross-entropy over tokens. The model's own loss is
+            used with `loss=None`, and by default if the batches are mappings with "labels".
+        callbacks: Further handlers. On several ranks, add `Seed` so that the ranks' dropout differs.
+        scheduler: A torch scheduler to use in place of `WarmupCosine`, or a function that builds one from the
+            optimizer. A `ReduceLROnPlateau` follows `valid/loss`.
+        grad_clip_norm: The norm to which `ClipGradients` limits the gradients. By default they are not clipped.
+        warmup_steps: The length of the warm-up, as in `WarmupCosine`.
+        total_steps: The length of the schedule, as in `WarmupCosine`. It is also the default limit of `train`.
+        min_lr: The learning rate at the end of the schedule.
+        learning_rate: The learning rate, if `optimizer` is a class.
+        weight_decay: The weight decay, if `optimizer` is a class.
+        use_warmup_cosine: Whether to attach `WarmupCosine` when there is no `scheduler`.
+        preset: "balanced" plans to fill at most 80% of a device. "speed" fills 92%, and never offloads.
+            "memory_efficient" fills 80%, and with several processes always shards fully and offloads. "conservative"
+            fills 65%, avoids fp16, and skips up to ten updates in a row whose gradients are not finite.
+        force_strategy: A `TrainerStrategy`, or its name, to use in place of the plan's choice.
+        verbose: Whether to print the plan and the progress.
+        ddp_find_unused_parameters: The `find_unused_parameters` of `GradientSync`.
+        ddp_broadcast_buffers: The `broadcast_buffers` of `GradientSync`.
+        ddp_bucket_cap_mb: The `bucket_cap_mb` of `GradientSync`.
+        fsdp_min_num_params: The `min_params` of `Shard`.
+        fsdp_transformer_layer_cls: The `layers` of `Shard`, which are also the layers to recompute.
+        fsdp_backward_prefetch: It has no effect, since FSDP2 always prefetches before a backward pass.
+        fsdp_limit_all_gathers: It has no effect, since FSDP2 bounds its memory without a rate limiter.
+        fsdp_use_orig_params: It has no effect, since FSDP2 always keeps the original parameters.
+        valid_data: The data for `Validate`.
+        checkpoint_dir: The folder for `Checkpoint`. It keeps the last two checkpoints, and with `valid_data` also the
+            one with the best `valid/loss`. On the main thread, `GracefulStop` then saves and stops on a signal.
+        experiment: The name of an MLflow experiment to log the run to.
+        when: When to validate and to save.
+        forward: For batches of another form, a function `forward(model, batch)` that returns `(prediction, target)`.
+        samples_per_step: In place of `grad_accum_steps`, the number of samples in an update on any hardware, or a
+            function from the step to that number, as in `Accumulate(samples=...)`. The data must be a `Loader`.
+
+    Attributes:
+        plan: The choice and its reasons. Print it, or read its `strategy`, `precision`, `recompute`, `cpu_offload`,
+            `memory_bytes` and `fits`.
+        handlers: The handlers that the trainer has attached.
+
+    Raises:
+        ValueError: An option is out of range, or two options conflict. Also if the device or the forced strategy is not
+            possible here, or the model has lazy layers that are not built yet.
+        TypeError: `optimizer` is not a torch optimizer or its class, a flag is not True or False, or `samples_per_step`
+            is given without a `Loader`.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import AutoTrainer, Loader
+        >>> data = Loader([(row[:-1], row[1:]) for row in torch.randint(50, (32, 9))], 8)
+        >>> model = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 50))
+        >>> trainer = AutoTrainer(model, torch.optim.AdamW, data, grad_clip_norm=1.0, device="cpu", verbose=False)
+        >>> [handler.name for handler in trainer.handlers]
+        ['ToDevice', 'ClipGradients', 'WarmupCosine']
+        >>> trainer.train(epochs=2).step
+        8
     """
 
     def __init__(
@@ -100,7 +179,8 @@ class AutoTrainer(Engine):
 
         if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, model.parameters())):
             raise ValueError(
-                "The model's size must be known. Call it once on a batch, so that its lazy parts are built."
+                "AutoTrainer needs the model's size, but the model has lazy layers that are not built yet. "
+                "Call it once on a batch first."
             )
         loss_fn = loss() if isinstance(loss, type) else loss
         if isinstance(optimizer, Optimizer | list | tuple):
@@ -155,17 +235,30 @@ class AutoTrainer(Engine):
             notify(str(self.plan).replace("SCRIPT", script))
         if not self.plan.fits:
             warn(
-                f"Training may not fit: it needs about {self.plan.memory_bytes / 2**30:.1f} GiB a process. "
+                f"Training may not fit: it needs about {self.plan.memory_bytes / 2**30:.1f} GiB per process. "
                 "Use smaller batches with samples_per_step or grad_accum_steps, or more processes."
             )
 
     def train(self, epochs: int | None = None, max_steps: int | None = None) -> State:
-        """Train until the first limit. With none, that is `total_steps`, or else one epoch."""
+        """Train on the trainer's data until the first limit is reached.
+
+        With neither limit, the run lasts for `total_steps`, or else for one epoch.
+
+        Args:
+            epochs: The epoch after which the run ends.
+            max_steps: The update after which the run ends.
+
+        Returns:
+            The engine's state at the end of the run.
+
+        Raises:
+            ValueError: A limit is not a positive integer.
+        """
         check_integer("epochs", epochs, optional=True)
         if epochs is None and max_steps is None:
             max_steps = self._total_steps
         if self._stopper in self.handlers and threading.current_thread() is not threading.main_thread():
-            notify("Only the main thread gets signals, so this run will not save and stop on one.")
+            notify("Only the main thread gets signals, so this run will not save and stop when a signal comes.")
             run_of(self).detach(self._stopper)
             self.handlers.remove(self._stopper)
         return self.run(self.dataloader, max_epochs=epochs, max_steps=max_steps)

@@ -14,10 +14,30 @@ from camshaft.kit import map_tensors, run_of
 
 
 class Compile(Handler):
-    """Compile the model in place, after any sharding, so that its state keys stay the same.
+    """Compile the model with `torch.compile`, in place and after any sharding.
 
-    Options go to `torch.compile`. If they turn CUDA graphs on, as `mode="reduce-overhead"` does,
-    outputs and gradients are copied out of the graphs' memory before it is used again.
+    The keys of the model's `state_dict` stay the same. Calls of the model itself are compiled, and calls of its other
+    methods, such as `generate`, are not.
+
+    Some options turn CUDA graphs on, such as `mode="reduce-overhead"` and `mode="max-autotune"`. Each call of a graph
+    overwrites what the last call made. So the handler copies the model's outputs, and any gradients that must outlast
+    another call, as with `Accumulate`. It does not copy a tensor that the model keeps in an attribute, or returns
+    inside an object that is neither a container nor a dataclass. This has not run on a GPU.
+
+    Args:
+        name: The handler's label in messages and params.
+        **options: Arguments for `torch.compile`, such as `mode`, `backend` or `dynamic`. torch checks them at once, so
+            a bad option fails here and not at the first step.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import Compile
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> state = engine.attach(Compile(backend="eager")).run([(torch.ones(2, 4), torch.ones(2, 1))])
+        >>> list(model.state_dict())
+        ['weight', 'bias']
     """
 
     needs = "model"

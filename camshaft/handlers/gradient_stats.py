@@ -25,25 +25,39 @@ _GRADIENT, _UPDATE, _WEIGHT = range(3)
 
 
 class GradientStats(Handler):
-    """Publish `grad_norm/<layer>` and `update_ratio/<layer>` under the topic `gradient_stats`.
+    """Report each layer's gradient norm, and how far an update moves the layer's weights.
 
-    The norm is that of the whole batch's gradient, unscaled and before clipping. The ratio is the norm of the change
-    that the optimizer made, weight decay included, over that of the weights before it. Frozen weights are left out,
-    and tied ones count once. Both are exact under sharding, at the cost of one collective for a report.
+    The values go to the sinks under the topic `gradient_stats`, whatever the schedule of the `EventBus`.
+
+    - `grad_norm/<layer>` is the norm of the layer's gradient, over all accumulated batches and all ranks. It is taken
+      before clipping, and without the fp16 loss scale. A layer that was not used has a norm of 0.
+    - `update_ratio/<layer>` is the norm of the change that the optimizer made, weight decay included, divided by the
+      norm of the weights before the change. It is left out while those weights are all zero.
+
+    Frozen weights are left out, and a tied weight counts under its first name. With `Shard` or `TensorParallel`, a
+    report takes one collective, and otherwise none. To measure an update, each rank copies its part of the trained
+    weights. A copy of up to 256 MiB stays on the device, and a larger one goes to the host's memory.
 
     Args:
-        when: the updates to measure. Under `Alternate`, each step's next update is measured from then on.
-        depth: how many parts of a module's name make a layer: with 2, all of `blocks.0` is one. By default each
+        when: The updates to measure. If one of them is skipped, the next update is measured. Under `Alternate`, the
+            next update of each step is measured.
+        depth: How many parts of a module's name make a layer. With 2, all of `blocks.0` is one layer. By default, each
             module that has parameters of its own is a layer.
-        name: the key of its state in a checkpoint.
+        name: The handler's label in messages and params, and the key of its state in a checkpoint.
 
-    >>> from camshaft import TrainStep
-    >>> from camshaft.handlers import EventBus
-    >>> model, bus = torch.nn.Sequential(torch.nn.Linear(2, 1)), EventBus()
-    >>> bus.subscribe("gradient_stats", lambda message: print(list(message.values)))
-    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
-    >>> _ = engine.attach(GradientStats(), bus).run([(torch.ones(4, 2), torch.ones(4, 1))])
-    ['grad_norm/0', 'update_ratio/0']
+    Raises:
+        TypeError: `when` is not an `Every`.
+        ValueError: `depth` is not a positive integer.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, Every, TrainStep
+        >>> from camshaft.handlers import EventBus, GradientStats
+        >>> model, bus = torch.nn.Sequential(torch.nn.Linear(2, 1)), EventBus()
+        >>> bus.subscribe("gradient_stats", lambda message: print(list(message.values)))
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> state = engine.attach(GradientStats(Every(steps=1)), bus).run([(torch.ones(4, 2), torch.ones(4, 1))])
+        ['grad_norm/0', 'update_ratio/0']
     """
 
     needs = "model"

@@ -22,17 +22,42 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass
 class _Scale:
+    """It stands in for torch's GradScaler, which hides whether a step was skipped."""
+
     scale: float
     clean_steps: int = 0
 
 
 class MixedPrecision(Handler):
-    """Run forward passes and losses under autocast, in validation too.
+    """Run the forward pass and the loss under autocast, in validation too.
 
-    "auto" is bf16 where the device has it, else fp16, and full precision on a CPU. With fp16 the
-    objective is scaled: an overflow skips the step and halves the scale, and `growth_interval`
-    clean steps double it. torch's GradScaler is not used, as it hides whether a step was skipped.
-    Each of an `Alternate`'s steps has its own scale.
+    With fp16, the loss is multiplied by a scale before the backward pass, so that small gradients do not vanish. If the
+    gradients overflow, the update is skipped, the scale is halved, and the overflow is kept out of BatchNorm's
+    statistics. To look for an overflow, the handler waits for the device once per step. The scale is reported as
+    `train/loss_scale`. Under `Alternate`, each step has its own scale.
+
+    Args:
+        precision: "bf16", "fp16" or "auto". "auto" is bf16 on a GPU that has it, fp16 on other GPUs, and full precision
+            on a CPU.
+        init_scale: The fp16 loss scale at the start.
+        min_scale: The smallest fp16 loss scale with which the run goes on.
+        growth_interval: After this many updates in a row with no overflow, the scale is doubled.
+        name: The handler's label in messages and params, and the key of its state in a checkpoint.
+
+    Raises:
+        ValueError: An option is out of range. At the start of an fp16 run, also if a trained weight is float16, or an
+            optimizer needs a closure, as LBFGS does.
+        FloatingPointError: During the run, the scale fell below `min_scale`.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import MixedPrecision
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> state = engine.attach(MixedPrecision("fp16")).run([(torch.ones(2, 4), torch.ones(2, 1))])
+        >>> state.metrics["train/loss_scale"], model.weight.dtype
+        (128.0, torch.float32)
     """
 
     needs = "step"
@@ -94,7 +119,8 @@ class MixedPrecision(Handler):
             raise ValueError("With fp16 loss scaling the trained weights must be float32. Call model.float().")
         if self._dtype == torch.float16 and any(map(needs_closure, state.optimizers)):
             raise ValueError(
-                "An optimizer that needs a closure would be given the scaled loss. Use bf16, or no autocast."
+                "fp16 does not work with an optimizer that needs a closure, since the closure would return the "
+                "scaled loss. Use bf16, or leave MixedPrecision out."
             )
 
     @on(Events.FORWARD_STARTED | Events.VALIDATION_FORWARD_STARTED, phase=Phase.PLAN)
@@ -136,8 +162,9 @@ class MixedPrecision(Handler):
         own.scale, own.clean_steps = own.scale / 2, 0
         if own.scale < self.min_scale:
             raise FloatingPointError(
-                f"The loss scale fell below min_scale ({self.min_scale}) at step {state.next_step}, so "
-                f"{window.prefix}loss itself is not finite. Check the data, lower the rate, or use bf16."
+                f"The loss scale fell below min_scale ({self.min_scale}) at step {state.next_step}. No scale "
+                f"gave finite gradients, so {window.prefix}loss itself is probably not finite. Check the data, lower "
+                "the learning rate, or use bf16."
             )
 
     # Here and not in `unscale`, which runs twice for a step that repeats its window.

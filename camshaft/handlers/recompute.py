@@ -23,19 +23,48 @@ _LARGEST_COPIED = 2**16
 
 
 class Recompute(Handler):
-    """Keep only the inputs of some layers for the backward pass, and compute the rest again there.
+    """Save memory by keeping only the inputs of some layers, and running those layers again in the backward pass.
 
-    The update is the same bit for bit: the second pass draws the same dropout masks, and changes no
-    buffer or attribute. The model's keys stay as they are.
+    This is also known as activation checkpointing. It works with `GradientSync`, `Shard` and `Compile`, and the model's
+    keys stay the same.
+
+    The update is the same bit for bit. The second pass finds the layer's buffers, and its attributes that are numbers,
+    strings or tensors, as the first pass found them. Its changes to them are undone, so BatchNorm's statistics move
+    only once. It draws the same random numbers, also from a generator that the layer holds or is given.
+
+    These are the limits:
+
+    - Other changes that a layer makes are not rewound: those to a list, a dict or another object, those made in place
+      to a tensor that is not a buffer, and those made in place to a `persistent=False` buffer of over 65,536 elements.
+      **If the layer's output depends on such a change, its gradients are wrong, and there is no error.**
+    - Under `Compile`, only persistent buffers and torch's global generators are rewound.
+    - A Hugging Face model's `config.use_cache` is off while a batch is trained on. The update is therefore that of
+      `use_cache=False`, whose last bits may differ. A cache that is passed anyway is refused, which rules out prefix
+      tuning.
+    - A layer must not change its input in place, as one that begins with `ReLU(inplace=True)` does. That is an error.
+    - On CUDA, do not recompute an `nn.LSTM`, `nn.GRU` or `nn.RNN` with dropout. cuDNN may draw other masks the second
+      time.
 
     Args:
-        layers: a class of modules or one of the model's modules, or a list of either.
+        layers: The layers to recompute: a module class, one of the model's modules, or a list of either, such as
+            `model.blocks[::2]`.
+        name: The handler's label in messages and params.
 
-    >>> from camshaft import TrainStep
-    >>> model = nn.Sequential(*(nn.TransformerEncoderLayer(4, 2, 8) for _ in range(2)))
-    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), nn.MSELoss()))
-    >>> engine.attach(Recompute(nn.TransformerEncoderLayer)).run([(torch.ones(3, 4), torch.ones(3, 4))]).step
-    1
+    Raises:
+        TypeError: `layers` is empty, or has something other than modules and module classes.
+        ValueError: The model has no such layer, or the layer has no `forward`, as an `nn.ModuleList` has none.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import Recompute
+        >>> Block = torch.nn.TransformerEncoderLayer
+        >>> model = torch.nn.Sequential(Block(4, 2, 8), Block(4, 2, 8))
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> _ = model[0].linear1.register_forward_hook(lambda *_: print("The first block runs."))
+        >>> state = engine.attach(Recompute(Block)).run([(torch.ones(3, 4), torch.ones(3, 4))])
+        The first block runs.
+        The first block runs.
     """
 
     needs = "model"
@@ -63,7 +92,10 @@ class Recompute(Handler):
                 present = sorted({type(module).__name__ for module in modules})
                 raise ValueError(f"The model has no {label}. It has: {', '.join(present)}.")
             if any(type(module).forward is nn.Module.forward for module in matches):
-                raise ValueError(f"A {type(matches[0]).__name__} is never called. Name the layers inside it.")
+                raise ValueError(
+                    f"A {type(matches[0]).__name__} has no forward and is never called, so it cannot be recomputed. "
+                    "Give Recompute the layers inside it."
+                )
 
     @on(Events.STARTED, phase=Phase.DISTRIBUTE)
     def _wrap(self, engine: Engine) -> None:

@@ -258,7 +258,7 @@ def test_a_guard_counts_the_skips_of_each_turn_apart():
 
 def test_a_harder_stretch_that_recurs_is_named_and_more_patience_lets_it_pass():
     data = with_targets(lambda y: 5 * y, 41, 50)[:50]
-    with pytest.raises(RuntimeError, match="make patience twice as long"):
+    with pytest.raises(RuntimeError, match="make patience twice its length"):
         build(quick_rollback(max_rollbacks=1))[0].run(data, max_epochs=2)
     engine, _, sink = build(Rollback(Every(steps=10), patience=20))
     engine.run(data, max_steps=130)

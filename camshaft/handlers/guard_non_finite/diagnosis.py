@@ -66,7 +66,7 @@ def diagnose(run: Run, replay: Replay, tracer: Tracer) -> Diagnosis:
     return _unexplained(
         run,
         replay,
-        "A replay of the window failed too, but no operation of its passes handed a weight such a gradient. "
+        "A replay of the window failed too, but each operation in it gave the weights finite gradients. "
         "Finite gradients overflowed in their sum or their norm, or a listener changed them.",
     )
 

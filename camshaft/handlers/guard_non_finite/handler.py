@@ -11,35 +11,66 @@ from camshaft.kit import Attachment, Replay, Run, check_integer, check_positive,
 from .diagnosis import diagnose
 from .tracer import FORWARD_FUNCTION, LOSS, Tracer
 
-_BAD_BATCH = "The weights are unharmed. To pass over such batches, raise max_skips."
+_BAD_BATCH = "The weights are unharmed. To skip such batches, raise max_skips."
 _BAD_WEIGHT = (
     "Skipping batches cannot cure a weight, so go back to a checkpoint. "
-    "Rollback puts trained weights back by itself, given GuardNonFinite(max_skips=3) or more."
+    "To have trained weights put back automatically, attach Rollback with GuardNonFinite(max_skips=3) or more."
 )
 
 
 class GuardNonFinite(Handler):
-    """Keep gradients that are not finite from the weights, and say where the first such value came from.
+    """Keep NaN and infinite gradients from the weights, and say where the first such value came from.
 
-    It replays the failed window with the same random state, and names the rank, the batch, a `Loader`'s samples,
-    and the input, weight, module, loss or backward pass. The run goes on as if there had been no replay. The
-    message is also published as an `incident`. An fp16 overflow is `MixedPrecision`'s business and does not count.
+    The message names the rank, the batch and a `Loader`'s samples, and the input, weight or operation at fault. The
+    sinks get it as an `incident` of the kind "non_finite", with `text`, `place`, and where they are known, `rank` and
+    `batch`. While nothing is wrong, the guard waits for the device once per step, to read the gradients' norm.
+
+    An fp16 overflow is normal: `MixedPrecision` skips it, and it does not count towards `max_skips`. If the loss itself
+    is not finite, or the loss scale is down to 1, the guard still finds the cause and publishes it. It also adds the
+    cause to the error that comes when the scale falls below its minimum.
+
+    **The replay.** To find the cause, the guard runs the failed update's passes again, with the same batches, random
+    state and buffers, and looks at the result of every operation. All ranks replay together. Afterwards the guard puts
+    back the weights, gradients, buffers, random generators, metrics, the modules' attributes, and the `state_dict` of
+    the step and of the handlers that took part. So the run goes on with the same bits as with no replay. A replay is
+    slower than the passes were, waits for the device after each operation, and needs host memory for a copy of the
+    rank's weights and gradients. It has not run on a GPU, and so not with `SyncBatchNorm`.
+
+    - The forward and backward events fire again, since a listener may be the cause. What a function or a hook does
+      outside the run, such as printing or adding to a list, happens twice. A random generator of your own is rewound
+      if a module, the step or a listener holds it or refers to it by name.
+    - A compiled model is replayed without compiling, which can take more memory and draw other dropout masks.
+    - An adopted ignite step function is never called twice. The replay uses the `forward` and `loss_fn` that you gave
+      to `adopt`, with no autocast. There is no replay without `loss_fn`, or if the model itself communicates with
+      other ranks.
+    - If a replay raises an error in one process, the message says so and the run goes on. On several ranks the error
+      ends the job, since the other ranks might otherwise wait for ever.
+    - The guard holds a copy of the batches. An object in a batch that is not a tensor, tuple, list, dict or dataclass
+      is held without a copy, so a listener must not change it in place.
 
     Args:
-        max_skips: how many such updates in a row to skip before raising. A skipped update's changes to buffers,
-            such as BatchNorm's statistics, are undone too. Steps that take turns are counted apart.
-        replay_mb: how many MiB of a window's batches each rank may hold for a replay. 0 turns the replay off.
-        name: the key of its state in a checkpoint.
+        max_skips: How many such updates in a row to skip, each with a warning, before raising. A skipped update's
+            changes to buffers, such as BatchNorm's statistics, are undone too. Under `Alternate`, each step has its
+            own count.
+        name: The handler's label in messages and params, and the key of its state in a checkpoint.
+        replay_mb: How many MiB of batches each rank may hold for a replay. The guard keeps a copy of the buffers and of
+            each of an update's batches on the training device until the update. With `Accumulate(8)` and batches of
+            40 MiB, that is 320 MiB on each rank. An update with larger batches than the limit is not replayed, and 0
+            turns the replay off.
 
     Raises:
-        FloatingPointError: from the run, before the update, once `max_skips` is used up.
+        ValueError: `max_skips` or `replay_mb` is out of range.
+        FloatingPointError: During the run, `max_skips` is used up. Every rank raises, before the update is applied.
 
-    >>> from camshaft import TrainStep
-    >>> model = torch.nn.Linear(1, 1)
-    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
-    >>> engine.attach(GuardNonFinite()).run([(torch.tensor([[math.nan]]), torch.ones(1, 1))])  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    FloatingPointError: The gradients of step 1 are not finite. The first NaN was in the input batch[0] (row 0), ...
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import GuardNonFinite
+        >>> model = torch.nn.Linear(1, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> engine.attach(GuardNonFinite()).run([(torch.tensor([[torch.nan]]), torch.ones(1, 1))])
+        Traceback (most recent call last):
+        FloatingPointError: The gradients of step 1 are not finite. The first NaN was in the input batch[0] (row 0), ...
     """
 
     needs = "model"

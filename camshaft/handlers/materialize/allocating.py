@@ -50,7 +50,10 @@ def take_back(modules: Iterable[nn.Module], tensors: Collection[Tensor], error: 
             with suppress(RuntimeError):
                 _swap_for_zeros(tensor, torch.device("meta"))
     if left := {tensor for tensor in tensors if not tensor.is_meta}:
-        error.add_note("Some of the model's tensors hold zeros now. Build it again before you give it to a new engine.")
+        error.add_note(
+            "Some of the model's tensors could not go back to the meta device, and hold zeros now. "
+            "Build the model again before you give it to a new engine."
+        )
     return left
 
 

@@ -20,24 +20,59 @@ Location = str | os.PathLike[str]
 
 
 class Materialize(Handler):
-    """Give a model that was built on the meta device its values, after sharding, so that no rank holds all of it.
+    """Give values to a model that was built on the meta device, after sharding, so that no rank holds all of it.
 
-    What `weights` lacks gets the model's own initialisation and then `init`, with the same result on any number
-    of ranks. A tensor that is left without a value is an error. A resume skips what its checkpoint has.
+    Each tensor gets its value from the first of these sources that has one:
+
+    1. The checkpoint that the run resumes from. `weights` is then opened only if the checkpoint leaves out frozen
+       weights. Buffers with `persistent=False` are in no checkpoint, so they are initialised on a resume too.
+    2. `weights`.
+    3. The model's own initialisation, followed by `init`. This applies only to tensors on the meta device.
+
+    The parameters stay the same objects, so tied weights stay tied, and an optimizer and a scheduler that you built on
+    the meta model keep working. The handler works alone, or with `Shard`, `GradientSync` and `TensorParallel`, and it
+    fills a loss module too. No weight is broadcast. If a run fails or is interrupted before the model has its values,
+    the tensors go back to the meta device, so you can try again with the same model.
+
+    **Loading.** Every rank must be able to read the files, and reads its own share, one tensor at a time. Values are
+    converted to the type that the model was built in. A Hugging Face model's keys match with or without the base
+    model's prefix, and under peft's wrappers. A notice lists the weights that the file lacks, or that the model does
+    not use. It is a warning if there are both kinds, or if a missing weight is frozen.
+
+    **Initialising.** A module's own initialisation is its `reset_parameters()`, and then the `_init_weights(module)` of
+    the nearest module around it that has one. So torch's layers, Hugging Face's models with their rotary frequencies,
+    and peft's plain LoRA need no `init`. Other adapters, such as DoRA or IA3, need `init` or `weights`. The values
+    follow from `Seed`, or without it from the first rank's generator. They are the same for any number of ranks on one
+    kind of device, since every rank draws every tensor and keeps its share. They are not the values that building the
+    model on a real device would draw.
 
     Args:
-        init: called as `init(module)` on each module that lacks a value, and on its parents, children first.
-            It sees whole tensors, and what it writes to those that were loaded is dropped.
-        weights: a safetensors file, a Hugging Face folder, or a run's or a step's folder. It may be a URL in an
-            object store. A dict of these, by the name of a submodule or of an `Alternate`'s step, loads each into
-            that part.
+        init: A function that is called on each module, children first, as by `model.apply(init)`. It is skipped for a
+            part of the model that has all its values, and what it writes to a loaded tensor is dropped. It sees whole
+            tensors on the run's device, of which only a few are in memory at a time.
+        weights: A safetensors file, a Hugging Face folder, or the folder of a run or of one of its steps, on disk or
+            in an object store. A run gives the weights that `load_model` takes by default: the scored weights of its
+            newest checkpoint. A dict, such as `{"encoder": "a.safetensors"}`, loads each path into the submodule of
+            that name, or into the model of the `Alternate` step of that name.
+        name: The handler's label in messages and params.
 
-    >>> from camshaft import TrainStep
-    >>> with torch.device("meta"):
-    ...     model = nn.Linear(2, 1)
-    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), nn.MSELoss())).attach(Materialize())
-    >>> engine.run([(torch.ones(4, 2), torch.ones(4, 1))]).step, model.weight.device.type
-    (1, 'cpu')
+    Raises:
+        TypeError: `init` is not a function, or `weights` is neither a path nor a dict of paths.
+        ValueError: The model has a lazy layer, or lacks a part that `weights` names. At the run's start, also if a
+            tensor is left with no value.
+        CheckpointError: At the run's start, a file has none of the model's weights, or has them quantized or in other
+            shapes.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import Materialize
+        >>> with torch.device("meta"):
+        ...     model = torch.nn.Linear(2, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> state = engine.attach(Materialize()).run([(torch.ones(4, 2), torch.ones(4, 1))])
+        >>> model.weight.device.type
+        'cpu'
     """
 
     needs = "model"
@@ -71,11 +106,14 @@ class Materialize(Handler):
     def on_attach(self, attachment: Attachment) -> None:
         for module in named_modules(attachment.run).values():
             if any(is_lazy(tensor) for _, tensor in own_tensors(module)):
-                raise ValueError(f"A {type(module).__name__} has no shapes yet. Use the layer that takes its sizes.")
+                raise ValueError(
+                    f"A {type(module).__name__} has no shapes yet, so Materialize cannot allocate it. "
+                    "Use a layer that is not lazy, such as Linear in place of LazyLinear."
+                )
         names = [name for name, _ in attachment.run.state.model.named_modules(remove_duplicate=False)]
         for part in self._paths:
             if part not in names:
-                raise ValueError(f"weights names {part!r}, which is no part of the model.{suggest(part, names)}")
+                raise ValueError(f"weights names {part!r}, which is not a part of the model.{suggest(part, names)}")
 
     @on(Events.STARTED, phase=Phase.PLACE)
     def _prepare_optimizers(self, engine: Engine) -> None:
@@ -92,7 +130,7 @@ class Materialize(Handler):
             local_part(tensor).detach().zero_()
         self._blank.update(allocate(modules, device, torch.device("cpu") if on_host else device))
         if self.init is not None and not self._blank and run.state.layout.rank == 0:
-            notify("No tensor of the model is on the meta device, so Materialize's init changes none.")
+            notify("No tensor of the model is on the meta device, so Materialize's init has no effect.")
         self._versions = {tensor: tensor._version for module in modules for _, tensor in own_tensors(module)}
         if not run.is_active:  # as before a validation of its own, where no later phase comes
             try:

@@ -13,12 +13,47 @@ from .replicas import DEFAULT_TIMEOUT, Replicas, average_gradients, start_equal
 
 
 class GradientSync(Replicas):
-    """Make all ranks take the update of their joint batch. In one process it does nothing.
+    """Keep a whole copy of the model on each rank, and give all ranks the update of their joint batch.
 
-    It joins the group that torchrun or SLURM describes, or uses yours: NCCL on CUDA, gloo on CPU.
-    DDP reduces once a window, overlapped with the backward pass; your model stays unwrapped.
-    With `uneven="fill"` a rank that has run out of data takes part at zero weight; "stop" ends the
-    epoch with the shortest rank. `check` compares the ranks' gradient norms at every step.
+    The handler uses torch's DDP, and does nothing in one process. It joins the process group that torchrun or SLURM
+    describes, with NCCL on CUDA and gloo on a CPU, or uses a group that you have made. All ranks start from the first
+    rank's weights. A model on the host is sent to the other ranks only if the ranks' checksums differ.
+
+    Gradients are reduced once per update, while its last backward pass runs. With `TensorParallel`, or on an adopted
+    ignite engine, they are reduced after the backward pass instead. Your model stays unwrapped, and you may unfreeze
+    parts of it during the run.
+
+    Args:
+        uneven: What happens when some ranks run out of data before the others. With "fill", such a rank repeats a
+            batch at zero weight, with `state.filler` set, and changes no buffer. With "stop", the epoch ends with
+            the shortest rank, and a warning says what was dropped.
+        find_unused_parameters: Set this if a trainable parameter may get no gradient in a step.
+        broadcast_buffers: Whether all ranks take the first rank's buffers after each update. A buffer with
+            `persistent=False` is treated as a cache, and each rank keeps its own.
+        bucket_cap_mb: The size of the buckets in which DDP reduces gradients, in MiB.
+        check: Whether to compare the ranks' gradient norms at every step.
+        timeout: The seconds for which a collective waits for a silent rank.
+        name: The handler's label in messages and params.
+
+    Raises:
+        ValueError: An option is out of range, the model is in DDP or FSDP already, or the ranks have built different
+            models.
+        TypeError: A flag is not True or False.
+        RuntimeError: During the run, a trainable parameter got no gradient and `find_unused_parameters` is off. With
+            `check`, also if the ranks' gradient norms differ by more than 1e-6, or only some of them are finite.
+
+    Examples:
+        The same script runs under `python` and under `torchrun --nproc-per-node 2`.
+
+        >>> import torch
+        >>> from camshaft import Engine, Loader, TrainStep
+        >>> from camshaft.handlers import GradientSync
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> data = Loader(torch.utils.data.TensorDataset(torch.randn(16, 4), torch.randn(16, 1)), 4)
+        >>> state = engine.attach(GradientSync()).run(data)
+        >>> state.layout.world_size, state.step
+        (1, 4)
     """
 
     needs = "model"
@@ -120,7 +155,7 @@ class GradientSync(Replicas):
     def _explain(self, engine: Engine, error: BaseException) -> None:
         if "mark a variable ready only once" in str(error):
             error.add_note(
-                "DDP cannot follow reentrant activation checkpointing here, and camshaft has no static graph to set. "
+                "DDP cannot follow reentrant activation checkpointing here, and camshaft has no static_graph option. "
                 "Call torch's checkpoint with use_reentrant=False. For a Hugging Face model, call "
                 "gradient_checkpointing_enable(gradient_checkpointing_kwargs={'use_reentrant': False})."
             )

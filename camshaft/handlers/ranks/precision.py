@@ -26,7 +26,7 @@ def policy_for(run: Run, gather: torch.dtype | None, reduce: torch.dtype | None)
     autocast = next(filter(None, offers), None)
     if gather not in (None, torch.float32, autocast):
         precision = "bf16" if gather == torch.bfloat16 else "fp16"
-        raise ValueError(f"gather_dtype={gather} needs passes in that type. Attach MixedPrecision({precision!r}).")
+        raise ValueError(f"gather_dtype={gather} needs autocast to that type. Attach MixedPrecision({precision!r}).")
     if any(weight.dtype == torch.float64 or weight.is_complex() for weight in run.state.model.parameters()):
         autocast = None  # it leaves those alone
     return MixedPrecisionPolicy(

@@ -20,7 +20,7 @@ def optimizers_following(state: State) -> Iterator[None]:
     for name, new in state.model.named_parameters(remove_duplicate=False):
         if successors.setdefault(before[name], new) is not new:
             raise ValueError(
-                f"{name} is tied to another parameter, and the plan would untie them. Leave both out of it."
+                f"{name} is tied to another parameter, and splitting would untie them. Leave both out of the plan."
             )
         new.requires_grad_(before[name].requires_grad)
     for optimizer in state.optimizers:

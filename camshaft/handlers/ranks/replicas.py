@@ -177,7 +177,10 @@ def average_gradients(state: State, parameters: Iterable[Tensor]) -> None:
     groups = [None] if layout.tensor_size == 1 else [layout.weight_mesh.get_group(d) for d in ("shard", "replicate")]
     for parameter in trained:
         if parameter.grad is not None and parameter.grad.is_sparse:
-            raise ValueError("Sparse gradients can be synchronised only with a TrainStep and GradientSync.")
+            raise ValueError(
+                "Sparse gradients can be synchronised only with a TrainStep and GradientSync. "
+                "Otherwise, build the embedding with sparse=False."
+            )
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained]
     # A parameter that no rank used must keep no gradient, or weight decay would move it.
     used = torch.tensor([p.grad is not None for p in trained], dtype=gradients[0].real.dtype)

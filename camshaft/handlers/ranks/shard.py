@@ -33,19 +33,71 @@ from .usage import Usage
 
 
 class Shard(Replicas):
-    """FSDP2, in place of `GradientSync`. In one process it does nothing.
+    """Split the weights, the gradients and the optimizer's state over the ranks, with torch's FSDP2.
 
-    Each unit is gathered only while it computes. The units are the modules of the classes
-    `layers`, or else the smallest modules with `min_params` parameters. `hybrid` shards within
-    groups (True: a node) and replicates across them. `reduce_every_batch` keeps only sharded
-    gradients during a window; without it they are whole, and are reduced once. `prefetch` is how
-    many units ahead to gather; at 0, FSDP's own overlap remains. An optimizer and a scheduler
-    that were built beforehand keep working.
+    Attach it in place of `GradientSync`. It does nothing in one process. The model is divided into units, such as
+    transformer blocks, and a unit's weights are gathered only while that unit computes. Tied weights stay in one unit.
+    An optimizer and a scheduler that you built beforehand keep working. Each rank first builds the whole model on the
+    host, unless you build the model on the meta device and attach `Materialize`.
 
-    With `MixedPrecision`, weights are gathered in its 16-bit type and gradients are reduced in
-    float32, unless `gather_dtype` or `reduce_dtype` says otherwise. The model's methods, such as
-    `generate`, work when all ranks call them. `methods` names those that use a weight before
-    they call any layer.
+    **What the model must do.** The step's `forward` must call the model or one of its methods, and every rank must run
+    the same units. Within a unit, the ranks may use different weights, such as heads or experts, with torch 2.13 or
+    later. A weight that no rank used gets no gradient, as in one process. Sparse gradients are refused, and a gradient
+    of a gradient, as in a gradient penalty, needs `GradientSync`.
+
+    **With `MixedPrecision`,** the weights, gradients and optimizer state keep their own type, and each unit is gathered
+    in 16 bits. What autocast would leave in float32 stays in float32: inputs and buffers are not cast, and an
+    embedding's output is float32. A module that holds only vectors, such as a norm, stays whole and uncast on every
+    rank, so its weights are ordinary tensors and not `DTensor`s. Other weights, such as an embedding's table, are
+    rounded as they are gathered. The gradients of a weight that is used twice in a pass are added in 16 bits.
+
+    **Calling the model yourself.** In a listener or after the run, all ranks together can call `model(x)`,
+    `model.generate(...)` or any other public method. They cannot call `model.forward(x)`, a submodule such as
+    `model.encoder(x)`, or `save_pretrained`; use `camshaft export` for the weights. If the weights are gathered in 16
+    bits, such a call runs under autocast. A call on one rank alone hangs, unless the method calls no layer with
+    weights, as one that counts parameters. Hugging Face's `generate` keeps the ranks in step when their sequences end
+    at different times, but with a static cache every rank needs the same `max_new_tokens`. In a loop of your own, all
+    ranks must make the same number of calls.
+
+    Args:
+        layers: The module class, or classes, whose instances are the units. The rest of the model is one more unit.
+        min_params: Without `layers`, the units are the smallest modules that have this many parameters.
+        hybrid: Shard within groups of this many replicas, and replicate across the groups. True makes each node a
+            group, and False shards over all ranks.
+        cpu_offload: Whether to keep the weights, the gradients and the optimizer's state on the host.
+        uneven: "fill" or "stop", for ranks that run out of data early, as in `GradientSync`.
+        reshard_after_forward: Whether to free a unit's gathered weights between its forward and its backward pass.
+        prefetch: How many units to gather ahead, beyond what FSDP overlaps by itself.
+        reduce_every_batch: With `Accumulate`, False reduces the gradients once per update. Each rank then holds whole
+            gradients until the update.
+        broadcast_buffers: Whether all ranks take the first rank's buffers after each update, as in `GradientSync`.
+        timeout: The seconds for which a collective waits for a silent rank.
+        name: The handler's label in messages and params.
+        gather_dtype: The type in which weights are gathered. The default is the 16-bit type of `MixedPrecision`.
+            `torch.float32` gathers them as they are stored, which a model needs if it uses a weight with autocast off.
+        reduce_dtype: The type in which gradients are added up over the ranks. With `MixedPrecision`, the default is
+            float32.
+        methods: The names of the model's methods that use a weight before they call any layer, as
+            `self.encoder(x + self.positions)` does. Other methods gather weights when they first call a layer.
+
+    Raises:
+        ValueError: An option is out of range, or names a layer or a method that the model lacks. Also if the model is
+            in DDP or FSDP already, or has sparse gradients.
+        TypeError: `layers` has something other than classes, or a flag is not True or False.
+        RuntimeError: During the run, the ranks ran different units.
+
+    Examples:
+        Under `torchrun --nproc-per-node 2`, each rank would hold half of each block.
+
+        >>> import torch
+        >>> from camshaft import Engine, Loader, TrainStep
+        >>> from camshaft.handlers import Shard
+        >>> Block = torch.nn.TransformerEncoderLayer
+        >>> model = torch.nn.Sequential(*(Block(4, 2, 8, batch_first=True) for _ in range(2)))
+        >>> engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters()), torch.nn.MSELoss()))
+        >>> data = Loader(torch.utils.data.TensorDataset(torch.randn(8, 3, 4), torch.randn(8, 3, 4)), 4)
+        >>> engine.attach(Shard(Block)).run(data).step
+        2
     """
 
     needs = "step"
@@ -102,7 +154,9 @@ class Shard(Replicas):
         for name in self.methods or ():
             if name == "forward" or not any(inspect.ismethod(getattr(root, str(name), None)) for root in self._roots):
                 hint = suggest(name, (known for root in self._roots for known in dir(root) if known != "forward"))
-                raise ValueError(f"methods names {name!r}, which is none of the model's methods beside forward.{hint}")
+                raise ValueError(
+                    f"methods names {name!r}, but may name only the model's methods, except forward.{hint}"
+                )
         if launch().world_size >= self._fewest_ranks:
             attachment.claim(Claim.PLACE_MODEL)
         if self.hybrid:
@@ -111,7 +165,7 @@ class Shard(Replicas):
             attachment.wrap_passes(self._reduce_only_at_the_end, Phase.DISTRIBUTE)
 
     def keeps_shards_on_host(self) -> bool:
-        """For a handler that allocates the shards."""
+        """Return whether the shards are offloaded, so that `Materialize` allocates them on the host."""
         return self.cpu_offload and bool(self._units)
 
     @on(Events.STARTED, phase=Phase.PLACE)

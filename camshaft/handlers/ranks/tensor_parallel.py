@@ -28,9 +28,35 @@ from .replicas import keep_generators_apart, start_equal
 
 
 class TensorParallel(Handler):
-    """Split layers over groups of `size` ranks, by a plan for torch's `parallelize_module`.
+    """Split single layers over groups of ranks, by a plan for torch's `parallelize_module`.
 
-    With more ranks than `size`, attach `GradientSync` or `Shard` as well. In one process it does nothing.
+    The ranks of a group compute one model together. They need the same batches, which a `Loader` gives them, and they
+    draw the same dropout masks. With more ranks than `size`, attach `GradientSync` or `Shard` as well, to sync the
+    groups. In one process the handler does nothing.
+
+    Args:
+        plan: The style of each layer to split, by the layer's name in the model. A `*` stands for one part of a name,
+            as in "blocks.*.up". Leave tied weights out of the plan.
+        size: The number of ranks in a group. The number of all ranks must be a multiple of it.
+        name: The handler's label in messages and params.
+
+    Raises:
+        TypeError: `plan` is not a dict of styles, or is empty.
+        ValueError: `size` is not a positive integer, or the plan names a layer that the model lacks. During the run,
+            also if the plan would untie two weights, or the ranks of a group get different batches.
+
+    Examples:
+        Under `torchrun --nproc-per-node 2`, each rank would compute 4 of the 8 hidden features.
+
+        >>> import torch
+        >>> from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+        >>> from camshaft import Engine, Loader, TrainStep
+        >>> from camshaft.handlers import TensorParallel
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+        >>> engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters()), torch.nn.MSELoss()))
+        >>> data = Loader(torch.utils.data.TensorDataset(torch.randn(8, 4), torch.randn(8, 1)), 4)
+        >>> engine.attach(TensorParallel({"0": ColwiseParallel(), "2": RowwiseParallel()}, size=2)).run(data).step
+        2
     """
 
     needs = "step"
@@ -76,7 +102,10 @@ class TensorParallel(Handler):
         if self._applied and not self._compared:
             self._compared = True
             if len(set(self._of_peers(engine, fingerprint(run_of(engine).state.batch)))) > 1:
-                raise ValueError("Tensor-parallel peers need the same batches, and have not. Use camshaft.Loader.")
+                raise ValueError(
+                    "Tensor-parallel peers need the same batches, but the ranks of this group got different ones. "
+                    "Use camshaft.Loader, which gives all ranks of a group the same batch."
+                )
 
     def _of_peers(self, engine: Engine, value: Any) -> list[Any]:
         layout = run_of(engine).state.layout

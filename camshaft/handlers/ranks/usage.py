@@ -66,11 +66,15 @@ class Usage:
         self.start()
         if len(set(orders)) > 1:
             raise RuntimeError(
-                "The ranks ran different units of the sharded model, so they gathered each other's weights. Make "
-                "the module that chooses among them the unit, as with Shard(layers=Block), or use GradientSync."
+                "The ranks ran different units of the sharded model, so they gathered the wrong weights. If a block "
+                "chooses among its parts, such as experts, make the whole block one unit with Shard(layers=Block). "
+                "Otherwise use GradientSync."
             )
         nowhere = set.intersection(*map(set, lists))
         if not self._fills_in and any(set(own) != nowhere and len(own) < len(self._hooked) for own in lists):
-            raise RuntimeError("Some weights got a gradient on some ranks only. Shard needs torch 2.13 for that.")
+            raise RuntimeError(
+                "Some weights got a gradient on some ranks only. Shard supports that from torch 2.13 on. "
+                "Upgrade torch, or use GradientSync(find_unused_parameters=True)."
+            )
         for place in nowhere:
             getattr(*self._places[place]).grad = None  # or weight decay and momentum would move it

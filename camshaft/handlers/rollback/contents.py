@@ -163,7 +163,10 @@ class Contents:
             elif name in saved:  # as a quantization observer's buffers
                 tensor.data = copy_like(saved[name], tensor)
         if lacking := sorted(self.moving & kept.keys() - saved.keys()):
-            warn(f"{lacking[0]} is not rolled back. It is frozen, and had not been seen to change when it was copied.")
+            warn(
+                f"{lacking[0]} is not rolled back, and keeps its current value. It is frozen and had not changed yet "
+                "when the good state was copied, so the copy leaves it out."
+            )
         holders = self._holders()
         for side in _SIDES:
             for index, state in copy[side]["optimizers"].items():

@@ -16,35 +16,87 @@ from .judge import Alarm, Judge
 _MOST_UNREAD = 10
 #: So many times in a row the good weights must fare badly from the start, before the data is taken to have changed.
 _TRIALS = 2
-_NO_BETTER = " That state fared no better on these batches, so this rollback does not count."
+_NO_BETTER = " That state did just as badly on these batches, so this rollback does not count towards max_rollbacks."
 
 
 class Rollback(Handler):
-    """After a spike, return the weights, the optimizers and the averages to the last state known to be good.
+    """After a loss spike, put back the last weights and optimizer state that are known to be good.
 
-    A spike is a loss or a gradient norm that is not finite, or that leaves its recent range and stays out.
-    The data, the step count and the schedule go on, so the harmful batches are passed over.
+    The data and the step count go on, so the harmful batches are passed over. Each rollback goes to the sinks as an
+    `incident` of the kind "rollback", with `text` and `to_step`. Without an `EventBus`, the text goes to standard
+    error. Below, a window is the batches of one update, whether that update is applied or skipped. The numbers of
+    windows are those of the default `patience`.
+
+    **What counts as a spike.** The last 20 windows are compared with the 100 before them. The loss is the mean over all
+    ranks, so all ranks go back together. Under `Alternate`, each step has its own range, and all models go back
+    together. The run goes back in three cases:
+
+    - The loss stays high: 18 of the 20 are above the earlier median by four robust standard deviations, by a tenth of
+      that median, and by a thousandth of the run's first loss. At the step that reaches the run's limit, five high
+      windows are enough.
+    - The gradient norm before clipping stays high: 18 of the 20 are ten times the earlier median, or more where the
+      norm varies widely, and the loss has risen a little too.
+    - A value is not finite: the loss or the norm of an update that was applied, or the loss of three skipped windows in
+      a row. Weights and the optimizers' second moments are checked too, in each copy and at the run's last step. An
+      fp16 overflow is not a spike, since its loss is finite.
+
+    **Which state is good.** A copy becomes the good state after 40 more windows without a spike, and only if the loss
+    was in range right after the copy. No other copy is taken meanwhile. Until a copy has passed, the good state is the
+    one that the run began with.
+
+    **What goes back.** These do: the trained weights, the buffers in the model's `state_dict`, the optimizers' state
+    with a schedule-free optimizer's counts, the averages of `EMA`, and the fp16 loss scale. So does your own handler,
+    step or `extra` object, if it has a `state_dict` and `rolls_back = True`. All else goes on, such as the random
+    generators, the schedule, the optimizers' options and `EarlyStopping`. A frozen weight and its average are not
+    copied until the weight is first trained, so an adapter costs only its own size. A weight that changes without
+    gradients, as a momentum teacher's does, is noticed at the first copy. A rollback to the run's start cannot restore
+    such a weight, and warns.
+
+    **Resuming.** Every full checkpoint holds the copies, so pruning old checkpoints cannot lose the good state. A run
+    that is killed in a spike resumes to the same bits, unless `when` counts minutes. On another number of ranks the
+    copies are resharded, and the last losses that had not been read yet, up to nine, are the first rank's alone. The
+    copies of a `ZeroRedundancyOptimizer` cannot be resharded, so the resumed state is then taken as good, with a
+    warning.
+
+    **Cost.** The handler holds up to two copies in the host's memory. With AdamW in float32, that is 24 bytes for each
+    trained parameter, or 32 with `EMA`. Under `Shard`, each rank holds only its own part. A full checkpoint becomes two
+    to three times as large. The host waits for the device at every tenth step, at each copy, and after a skipped
+    update. Without `ClipGradients`, the handler takes the gradient norm itself, which under `Shard` is one more small
+    collective. It does so at every tenth step, but at each step for the first 40 windows, after a rollback, while the
+    norm is high, or if you give `is_spike`.
 
     Args:
-        when: When to copy the state to the host's memory. A copy is known to be good once twice `patience`
-            windows have followed it without a spike, and no other is taken meanwhile.
+        when: When to copy the state to the host's memory.
         max_rollbacks: How often the whole run may go back, over all its resumes.
-        patience: For how many windows a value must stay out of range. The range is that of five times as many.
-        is_spike: Replaces the default rule. It is called every few windows as `is_spike(losses, norms)`, with the
-            recent finite values, oldest first, and returns True to go back. All ranks must give one answer.
-        name: The key of its state in a checkpoint.
+        patience: For how many windows a value must stay out of range. The range is taken from five times as many
+            windows, and a copy must be followed by twice as many without a spike.
+        is_spike: A function `is_spike(losses, norms)` that replaces the default rule, and returns True to go back. It
+            gets the finite values of the last 120 windows at most, oldest first. It is called at every tenth step, and
+            under `Alternate` for each of the steps. It must depend on its arguments alone, so that all ranks agree and
+            a resume is exact. It must see a spike within twice `patience` windows, or a spoilt copy may be trusted. A
+            value that is not finite causes a rollback whatever the function returns.
+        name: The handler's label in messages and params, and the key of its state in a checkpoint.
 
     Raises:
-        RuntimeError: At a spike after `max_rollbacks`. The model then holds the last good weights.
+        TypeError: `when` is not an `Every`, or `is_spike` is not a function.
+        ValueError: `max_rollbacks` or `patience` is out of range.
+        RuntimeError: During the run, at a spike after `max_rollbacks`. The message lists each rollback so far, and the
+            model holds the last good weights.
 
-    >>> import torch
-    >>> from camshaft import Engine, TrainStep
-    >>> model = torch.nn.Linear(1, 1)
-    >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.01), torch.nn.MSELoss()))
-    >>> data = [(torch.ones(4, 1), torch.full((4, 1), torch.nan if n == 150 else 1.0)) for n in range(200)]
-    >>> state = engine.attach(Rollback()).run(data)
-    >>> state.step, model.weight.isfinite().item()
-    (200, True)
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import Rollback
+        >>> model = torch.nn.Linear(1, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.01), torch.nn.MSELoss()))
+        >>> data = [(torch.ones(4, 1), torch.full((4, 1), torch.nan if n == 150 else 1.0)) for n in range(200)]
+        >>> state = engine.attach(Rollback()).run(data)
+        >>> state.step, model.weight.isfinite().item()
+        (200, True)
+
+        This rule of your own goes back when the last ten losses are all over twice the lowest one.
+
+        >>> rollback = Rollback(is_spike=lambda losses, _: len(losses) > 50 and min(losses[-10:]) > 2 * min(losses))
     """
 
     needs = "model"
@@ -93,7 +145,10 @@ class Rollback(Handler):
         self._restored_at = self._saved_ranks = -1
 
     def expect_change(self) -> None:
-        """Forget the recent range, as the data or the loss is about to change. Call it on all ranks."""
+        """Forget the recent range of the loss and the gradient norm, so that a planned rise is not taken for a spike.
+
+        Call it on all ranks at the moment when the data or the loss changes, as in a curriculum.
+        """
         self._judge.forget()
 
     @on(Events.STARTED, phase=Phase.SEED)
@@ -112,7 +167,10 @@ class Rollback(Handler):
         step, good = self._run.state.step, self._copies.get("good")
         self._contents.begin()
         if good is not None and (misfit := self._contents.misfit(good, self._saved_ranks)):
-            warn(f"{self.name} cannot use its saved state, since {misfit}. It takes step {step} to be good instead.")
+            warn(
+                f"{self.name} cannot use its saved state, since {misfit}. "
+                f"If there is a spike, it will go back to the state of step {step} instead."
+            )
             good = None
         if good is None:
             self._copies, self._steps = {"good": self._contents.take()}, {"good": step}
@@ -191,7 +249,10 @@ class Rollback(Handler):
         text += f" The run goes on from the state of step {good}."
         if self._trials == _TRIALS:
             self._counted, self._trials = self._counted - 1, 0
-            text += " The data has changed for good, so its range is the new one, and these rollbacks do not count."
+            text += (
+                " The data seems to have changed for good, so the higher values are now taken as normal, and these "
+                "rollbacks do not count towards max_rollbacks."
+            )
         elif alarm.blames_data:
             text += _NO_BETTER
         self._tried.append(text)
@@ -201,9 +262,9 @@ class Rollback(Handler):
 
     def _giving_up(self, text: str, good: int) -> str:
         tried = "".join(f"\n- {each}" for each in self._tried)
-        remedy = "Lower the rate, clip the gradients or check the data"
+        remedy = "Lower the learning rate, clip the gradients or check the data"
         if any(_NO_BETTER in each for each in self._tried):
-            remedy = "If a harder stretch of the data recurs, shuffle the data or make patience twice as long as it"
+            remedy = "If a harder stretch of the data recurs, shuffle the data or make patience twice its length"
         return (
             f"{text} {self.name} gives up, since max_rollbacks is {self.max_rollbacks}, and has put back the weights "
             f"of step {good}. {remedy}, or resume with a larger max_rollbacks.{tried and ' It has tried:'}{tried}"

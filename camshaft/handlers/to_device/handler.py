@@ -27,9 +27,42 @@ from .casting import Originals, cast_module, is_narrow
 class ToDevice(Handler):
     """Move the model, the loss module and each collated batch to a device, in validation too.
 
-    `dtype` casts floating-point weights and inputs. With a 16-bit one, the loss is computed in
-    float32 against the unrounded targets. On CUDA, "cuda" is the local rank's GPU, and
-    the next batch is pinned and copied on a side stream while this one trains.
+    In a batch, dicts, lists, named tuples, dataclasses, `PackedSequence` and objects with a `.to` method keep their
+    types. Strings, numbers and numpy arrays pass untouched.
+
+    With a 16-bit `dtype`, the loss is computed in float32. The loss and the metrics get the target unrounded, if it is
+    a tensor of the batch or a view of one. Complex tensors are not cast, and neither are buffers that look like tables
+    of frequencies: those with `freq` in their name, and one-dimensional ones with `persistent=False`.
+
+    The following applies on CUDA. It follows from torch's source, and has not run on a GPU.
+
+    - The next batch is pinned and copied on a side stream while this one trains, unless it holds an object with its
+      own `.to`.
+    - An expanded tensor is made dense before it is pinned. A loader's own `pin_memory=True` raises on such a tensor,
+      so leave that option off.
+    - cuDNN draws the dropout of an `nn.LSTM`, `nn.GRU` or `nn.RNN` from a generator that cannot be saved. The handler
+      has that generator reseeded at each step, which waits for the GPU once. Without `ToDevice`, a resume or a
+      validation changes the later masks.
+
+    Args:
+        device: "auto", "cpu", "cuda", "mps", or one GPU such as "cuda:1". "cuda" is the GPU of the local rank. "auto"
+            is "cuda" if there is a GPU, else "mps" if that is available and there is one process, else "cpu".
+        dtype: A type to which floating-point weights and inputs are cast. Tensors inside an object that has its own
+            `.to` are not cast. To compute in 16 bits but keep float32 weights, use `MixedPrecision` instead.
+        name: The handler's label in messages and params.
+
+    Raises:
+        ValueError: The device is unknown or not available, or `dtype` is not a floating-point type.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import ToDevice
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> state = engine.attach(ToDevice("cpu", torch.float64)).run([(torch.ones(2, 4), torch.ones(2, 1))])
+        >>> state.device.type, model.weight.dtype
+        ('cpu', torch.float64)
     """
 
     claims = ("choose the device",)

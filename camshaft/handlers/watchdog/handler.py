@@ -13,25 +13,55 @@ from .watch import Watch
 
 
 class Watchdog(Handler):
-    """When the run makes no progress, say which rank the others wait for, where it is, and with what stack.
+    """When the run makes no progress, say which rank the others wait for, and show that rank's stack.
 
-    The message goes to standard error, and to the bus as an `incident`. Slow validation, saving, compiling and
-    replay of data are progress. On several ranks, the first also puts `watchdog/slowest_rank` and
-    `watchdog/wait_seconds` in the metrics.
+    Attach it on every rank. It also works in one process, on an ignite engine, and outside the main thread. A slow
+    validation, save or compilation is not taken for a hang. If a listener of your own takes longer than `seconds`, call
+    `camshaft.kit.note_progress()` from it as it advances.
+
+    The message is printed on the first rank's standard error, or on another rank's if the first is silent. It also goes
+    to the sinks as an `incident` with the values `kind` ("hang"), `text`, `seconds` and, if one rank is to blame,
+    `rank`. A `ConsoleSink` on the same terminal or file does not repeat it. Each hang is reported once. If the run
+    moves again, an incident of the kind "hang_ended" follows.
+
+    On several ranks, the first rank reports two metrics. With the default `seconds` they come about every 15 seconds,
+    and cover the updates since the last time, up to 200.
+
+    - `watchdog/slowest_rank` is the rank that is on average the last to reach a forward pass, a backward pass or the
+      exchange of gradients.
+    - `watchdog/wait_seconds` is how much later than the others that rank arrives, in seconds per update.
+
+    The times are the host's. They show slow data and slow listeners. They do not show a slow GPU, or a delay within a
+    pass that itself communicates, such as DDP's backward pass. With `Shard` and `Accumulate`, they show only the delay
+    of an update's last batch.
+
+    The handler makes no collective and opens no port, and the ranks' clocks need not agree. Each rank starts a small
+    helper process, and holds one more connection to the process group's store. It makes about six small calls on that
+    connection every 5 seconds, or every tenth of `seconds` if that is shorter. During a run, the handler takes over the
+    signal SIGURG, with which it asks for stacks. It sends the signal only in a hang, and the signal may cut short a
+    `sleep` or a `poll` in C code.
 
     Args:
-        seconds: How long the run may go without progress. Until its first iteration has ended, it has three times
+        seconds: How long the run may go without progress. Until the first iteration has ended, the limit is three times
             as long. Keep it well below the `timeout` of `GradientSync` or `Shard`.
         abort: After the message, close the sinks and end the process on every rank with status 124, so that the
             launcher can restart the job from its last checkpoint. Otherwise the run goes on waiting.
         name: The handler's label in messages.
 
     Raises:
-        ValueError: If `seconds` is not a finite number above 0.
-        TypeError: If `abort` is not a flag.
+        ValueError: `seconds` is not a finite number above 0, or the handler is given to `evaluate` or `predict`.
+        TypeError: `abort` is not True or False.
 
-    >>> Engine(lambda engine, batch: batch).attach(Watchdog(600)).run([1, 2]).iteration
-    2
+    Examples:
+        >>> import time
+        >>> from camshaft import Engine
+        >>> from camshaft.handlers import EventBus, Watchdog
+        >>> bus = EventBus()
+        >>> bus.subscribe("incident", lambda message: print(message.values["kind"]))
+        >>> engine = Engine(lambda engine, seconds: time.sleep(seconds))
+        >>> state = engine.attach(Watchdog(seconds=1), bus).run([0, 3])
+        hang
+        hang_ended
     """
 
     claims = ("watch for hangs",)
