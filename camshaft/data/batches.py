@@ -65,7 +65,7 @@ def _with_entries(mapping: Any, entries: dict[Any, Any], changed: dict[Any, Any]
     if isinstance(mapping, MutableMapping):
         twin, before = copy.copy(mapping), {key: mapping[key] for key in changed}  # it keeps a subclass's attributes
         for name, held in list(getattr(twin, "__dict__", {}).items()):
-            if isinstance(held, dict | list):  # the entries may be in here, and the copy shares it
+            if isinstance(held, dict | list):  # the entries may be here, and the copy still shares them
                 vars(twin)[name] = copy.copy(held)
         for key, item in changed.items():
             twin[key] = item

@@ -21,7 +21,7 @@ def unpack_and_call(model: nn.Module, batch: Any) -> tuple[Any, Any]:
 
 
 def call_with_labels(model: nn.Module, batch: Any) -> tuple[Any, Any]:
-    """For a model that computes its own loss."""
+    """Call a model that computes its own loss from the labels in the batch."""
     if isinstance(batch, Mapping):
         return model(**batch), _labels(batch)
     return model(*batch) if isinstance(batch, _SEQUENCES) else model(batch), _labels(batch)

@@ -1,4 +1,4 @@
-"""Checking that all ranks deal the same pass, since each works out its own share with no word to the others."""
+"""Checking that all ranks have the same `Loader`, since each works out its own share without asking the others."""
 
 import zlib
 from collections.abc import Iterator
@@ -77,7 +77,7 @@ def _summary(numbers: Any) -> str | None:
 
 def _ramp(samples: Any, size: int) -> str:
     answers = []
-    with suppress(Exception):  # the planning says what is wrong with it
+    with suppress(Exception):  # a faulty function is reported later, when the run's length is worked out
         for step in range(_STEPS_OF_A_RAMP):
             answers.append(min(int(samples(step)), size + 1))
     return f"a function whose first answers have the checksum {zlib.crc32(str(answers).encode()):08x}"

@@ -28,7 +28,7 @@ _VIEWS = [_memory(holder) for holder in (_PYTHON, _NUMPY, _BITS)]
 def _memory_shows_draws() -> bool:
     python, bits = random.Random(0), np.random.MT19937(0)
     numpy = np.random.RandomState(bits)
-    numpy.standard_normal()  # it makes two, and keeps the second for the next call
+    numpy.standard_normal()  # numpy draws two normals at a time, and keeps the second for the next call
     for holder, draw in ((python, python.random), (numpy, numpy.standard_normal), (bits, numpy.rand)):
         before = bytes(_memory(holder))
         draw()
@@ -58,7 +58,7 @@ class _Spy:
         return getattr(self.original, name)
 
 
-# torch.initial_seed, get_rng_state and fork_rng all go through the first.
+# torch.initial_seed, get_rng_state and fork_rng all go through `default_generator`.
 _SPIES = [_Spy(torch.random, "default_generator"), _Spy(random, "getstate"), _Spy(np.random, "get_state")]
 
 

@@ -28,7 +28,7 @@ class Feed:
     OPTIONS = ("uneven", "read_ahead", "position", "window_samples")
     #: Whether the feed can go to a place within an epoch.
     seeks = True
-    indices: Indices = None  # those of the batch that was handed out last
+    indices: Indices = None  # the dataset's indices of the batch that was handed out last
     #: The run's settings and its total of steps, as they were when the run began with these settings.
     _plan: dict[str, Any] | None = None
 
@@ -178,7 +178,10 @@ class Feed:
             self._open()
             batch = reader.next()
             if batch is END:
-                raise ValueError("The data is empty, or was used up and cannot start again.")
+                raise ValueError(
+                    "The data is empty, or was used up and cannot start again. "
+                    "Pass something that can be iterated again, such as a list or a DataLoader."
+                )
         self.done, self.indices = self.done + 1, None if batch is END else reader.indices
         if self.length is None and reader.knows_its_end and reader.left() == 0:
             self.length = self.done
@@ -238,7 +241,7 @@ class Feed:
         if inspection.is_one_shot(self.reader.data):
             return None
         position = self.position() if self.reader.tracked and interrupted else None
-        # The iterator and its workers stay only where nothing else could lead back to the place.
+        # Keep the iterator and its workers only if an interrupted run has no position to go back to.
         if self.reader.tracked or not interrupted:
             self.reader.release()
         return position

@@ -46,7 +46,7 @@ def _is_plain_tensors(dataset: Any) -> bool:
 
 
 def _has_own_generator(dataset: Any) -> bool:
-    """Such a dataset must never be called twice for one batch."""
+    """Whether the dataset holds a random generator. Reading a batch twice would advance that generator twice."""
     return bool(reachable_generators(SimpleNamespace(dataset=dataset)))
 
 
@@ -153,7 +153,7 @@ class Fetcher:
                 samples = [holder[key] for key in located.keys]
                 batch = self.collate(samples) if is_default else None
         except Exception:
-            if not watch.used:  # otherwise the failure may come of numbers that the sample is not meant to get
+            if not watch.used:  # otherwise the unseeded draws may be the cause, so read again with seeds
                 raise
         if watch.used:
             self._samples_draw = True

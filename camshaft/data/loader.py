@@ -27,7 +27,7 @@ _purpose: ContextVar[str] = ContextVar("purpose", default="")
 
 @contextmanager
 def drawing_for(purpose: str) -> Iterator[None]:
-    """Meanwhile a `Loader` seeds its samples apart, or held-out data that is synthesised would be the training's."""
+    """Within the block, `Loader` uses other seeds, so that made-up validation data differs from the training data."""
     token = _purpose.set(purpose)
     try:
         yield
@@ -165,7 +165,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         if (layout := current_layout()).data_size > 1:
-            # Only the caller shows whether len() is taken for this rank's own number of batches.
+            # Look at the caller, since only an ignite engine reads a batch twice to make up len(loader).
             _warn_if_read_twice(self, sys._getframe(1).f_locals.get("self"), layout.rank)
         dealer = Dealer(self)
         cutter = dealer.cutter()
@@ -197,7 +197,7 @@ class _Passes:
             batch_size=None,
             sampler=self.requests,
             collate_fn=_unchanged,
-            generator=torch.Generator(),  # or starting the workers would draw from the global one
+            generator=torch.Generator(),  # without it, starting the workers would draw from the global generator
             **options,
         )
 
@@ -249,7 +249,7 @@ class Pass:
         return list(self.requests(cutter, iter([span]), rank))[round_number].indices
 
     def _sorted_throughout(self, cutter: Cutter, spans: Iterator[Span], rank: int, lengths: Any) -> Iterator[Request]:
-        """With no update to keep, all is sorted. The batches are then mixed, so that the first are a fair sample."""
+        """Sort a whole validation by length, then mix the batches, so that the first ones are a fair sample."""
         whole = cutter.span(0)
         indices = np.array(self._order(0, whole.size if whole else 0), dtype=np.int64)
         by_length = np.argsort(-lengths[indices], kind="stable")

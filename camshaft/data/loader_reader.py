@@ -83,7 +83,7 @@ class LoaderReader(BatchReader):
         return 1 if span is None else span.rounds
 
     def set_epoch(self) -> None:
-        """Its length is the same in every pass, so `open` tells it, after the user has had their say."""
+        """Leave the epoch to `open`, which runs after the user's listeners. The length is the same in every pass."""
         self.cutter.check_fits(self._number)  # skipped updates can take a ramp beyond the plan
 
     def open(self) -> None:
@@ -97,7 +97,7 @@ class LoaderReader(BatchReader):
         self.release()
 
     def reopen(self) -> None:
-        """The next span finds that nothing is being read, and starts there."""
+        """Do nothing: the next span finds that no iterator is open, and starts one at its own position."""
 
     def release(self) -> None:
         super().release()
@@ -157,7 +157,7 @@ class LoaderReader(BatchReader):
             )
         if self.is_open:
             same_size = position["order"][0] == len(self.data.dataset)
-            self._begin_pass(by_table=same_size and position.get("by_table", True))  # the first release knew no other
+            self._begin_pass(by_table=same_size and position.get("by_table", True))  # old checkpoints used a table
             self.samples_done = min(position["samples"], self._cutter.total)
             self.taken = self._cutter.rounds_in(self.samples_done)
 

@@ -164,7 +164,7 @@ class BatchReader:
 
     def _read(self) -> Any:
         assert self._iterator is not None
-        note_progress()  # a replay fires no event
+        note_progress()  # a replay fires no event, and must not look like a hang
         if not self._isolated:
             return next(self._iterator, END)
         with self._drawing():
@@ -188,7 +188,7 @@ class BatchReader:
         """Record what a later process needs in order to begin this pass again."""
 
     def any_batch(self) -> Any:
-        """A batch to go through the motions with, or END."""
+        """Return a batch that a rank with no data can run at zero weight, or END if there is none."""
         if self._spare is not END:
             return self._spare
         generators = inspection.generator_states(self.data)
@@ -211,7 +211,7 @@ class BatchReader:
         randomness.restore(start["random"])
 
     def _upcoming_checksum(self) -> int | None:
-        """What a resume must find next: -1 for the pass's end, and None where there is no telling."""
+        """The checksum of the batch that a resume must find next: -1 at the pass's end, and None if unknown."""
         if not (self._isolated and self.is_open) or self._iterator is None:
             return None
         return -1 if self.upcoming is END else host_checksum(self.upcoming)

@@ -58,7 +58,10 @@ def share_of(data: Any, layout: Layout, *, counted: bool = False, most: int | No
             return
         sampler = getattr(data, "sampler", None)
         if isinstance(sampler, DistributedSampler) and sampler.num_replicas > layout.world_size:
-            raise ValueError("A DistributedSampler gives this rank only a part of the data. Use camshaft.Loader.")
+            raise ValueError(
+                f"The DistributedSampler splits the data {sampler.num_replicas} ways, but the number of ranks "
+                f"is {layout.world_size}, so only a part of the data would be read. Use camshaft.Loader."
+            )
         stack.enter_context(inspection.without_padding(data))
         for generator in inspection.own_generators(data):
             stack.callback(randomness.set_state, generator, randomness.state_of(generator))
@@ -114,7 +117,7 @@ def _order_of(data: Any, most: int | None) -> list[Any] | None:
         return None
     sampler, size = data.sampler, data.batch_size
     shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(data.dataset)
-    if shuffles and size and not data.drop_last and most is None:  # a part must stay a random one
+    if shuffles and size and not data.drop_last and most is None:  # with `most`, keep the shuffle
         return [np.arange(first, min(first + size, len(sampler))) for first in range(0, len(sampler), size)]
     with randomness.preserved_randomness():
         randomness.seed_host(0)
@@ -201,7 +204,7 @@ def _first(batches: Iterable[Any], most: int) -> Iterator[Any]:
 
 
 class _Stream:
-    """Is read from one seed on all ranks, so that a shuffle buffer does not make the same stream look different."""
+    """A stream, read from one seed on all ranks, so that a shuffle buffer does not make equal streams differ."""
 
     def __init__(self, data: Any, layout: Layout) -> None:
         with randomness.preserved_randomness():

@@ -38,7 +38,7 @@ class StatefulReader(BatchReader):
 
     def _iterate(self) -> Iterator[Any]:
         iterator = super()._iterate()
-        if self._at_start is not None and "state" not in self._at_start:  # before `iter`, it is the last pass's
+        if self._at_start is not None and "state" not in self._at_start:  # before `iter`, the state is stale
             self._at_start["state"] = self._mark()["state"]
         return iterator
 
@@ -114,7 +114,7 @@ class StatefulReader(BatchReader):
                     f"{MAY_SKIP} For later resumes, give the data a generator of its own."
                 )
             return
-        # Until it is first read, a sampler may report where the last pass ended, and then that state leads nowhere.
+        # Until it is first read, a sampler may report the end of the last pass, so retry without that state.
         may_retry = has_workers and may_replay and inspection.is_indexed_loader(self.data)
         if may_retry and self._replay(position, load=False):
             return

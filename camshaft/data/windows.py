@@ -57,7 +57,7 @@ class Cutter:
         return int(samples)
 
     def check_fits(self, number: int) -> None:
-        """Refuse a window for which `drop_last` would drop the whole dataset."""
+        """Refuse a window that is larger than the dataset, if `drop_last` would then drop every sample."""
         if self.drop_last and self.samples is not None and 0 < self.total < (wanted := self.wanted(number)):
             asked = f"samples({number}) is {wanted}" if callable(self.samples) else f"samples is {wanted}"
             raise ValueError(

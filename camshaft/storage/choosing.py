@@ -42,7 +42,7 @@ def on_every_rank(layout: Layout, work: Callable[[], T]) -> list[T]:
 
 
 def choose(folder: Folder, layout: Layout, resume: bool | int, *, once: bool = False) -> Choice:
-    """Changes nothing on disk. Collective."""
+    """Find the checkpoint to resume from, without changing anything on disk. Collective."""
     if not once or resume is True:
         return _choose(folder, layout, resume)
     if not on_first_rank(layout, lambda: applied_choice(folder) == str(resume)):
@@ -87,7 +87,7 @@ def _choose(folder: Folder, layout: Layout, resume: bool | int) -> Choice:
 
 
 def _problem(folder: Folder, step: int, layout: Layout) -> str | None:
-    """Each rank checks its share of the files."""
+    """Return why a step cannot be resumed, or None. Each rank checks its share of the files."""
     path = folder.step_path(step)
     try:
         manifest = read_manifest(path)
@@ -102,7 +102,7 @@ def _problem(folder: Folder, step: int, layout: Layout) -> str | None:
 
 
 def settle(folder: Folder, choice: Choice) -> tuple[str | None, str | None]:
-    """Clear the way once the choice has loaded. Returns the run's id, and the one that it branches off."""
+    """Set aside the steps that were not chosen. Return the run's id, and the id of the run that it branches off."""
     protected = notes.read_protected(folder.path)
     damaged = {step: problem for step, problem in choice.damaged.items() if problem != _ONLY_WEIGHTS}
     if choice.reader is None:

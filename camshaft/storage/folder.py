@@ -98,7 +98,7 @@ class RunFolder(ABC, Generic[P]):
     def remains(self) -> list[str]:
         """In a folder with no checkpoint, the names of what is left of lost ones."""
         note = notes.read_run_note(self.path)
-        if note is not None and not note.run_id:  # the run has saved nothing yet, so these are the user's or older
+        if note is not None and not note.run_id:  # no save yet, so no checkpoint of this run can be lost
             return []
         names = self._step_names()
         if not any(self.path.glob("earlier_*")):  # otherwise the user may have started over since

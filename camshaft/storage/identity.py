@@ -72,7 +72,7 @@ def _original(here: Location, note: RunNote) -> Location | None:
 
 
 def _source_of_step(folder: Folder, step: int, run_id: str) -> Location | None:
-    """The same question for a step that came without its folder's note."""
+    """As for a whole folder, find the original of a step that was copied without its folder's note."""
     here, path = folder.path, folder.step_path(step)
     home = read_home(path)
     if home is None:  # an older release wrote it

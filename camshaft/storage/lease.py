@@ -102,7 +102,7 @@ class Lease:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Renew it meanwhile, and free it afterwards."""
+        """Keep renewing the lease within the block, and free it afterwards."""
         done, process = threading.Event(), os.getpid()
 
         def renew() -> None:

@@ -31,7 +31,7 @@ class LeftOut(NamedTuple):
     def from_dict(cls, fields: Mapping[str, Any]) -> "LeftOut":
         shape, dtype, fingerprint = fields[MARK]
         if not isinstance(vars(torch).get(dtype), torch.dtype):
-            raise ValueError("A weight that is left out has no type.")
+            raise ValueError("The entry of a weight that was left out has no valid dtype.")
         return cls(tuple(shape), dtype, int(fingerprint))
 
 
@@ -69,7 +69,7 @@ def differing(tensors: Mapping[str, Any], left_out: Mapping[str, LeftOut]) -> li
 
 
 def _fingerprints(tensors: Mapping[str, Tensor], rounded_to: Mapping[str, torch.dtype]) -> dict[str, int]:
-    """They are the same however a tensor is sharded."""
+    """Return the tensors' fingerprints, which are the same however a tensor is sharded."""
     alike: dict[Any, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
         alike[tensor.device, shards.cutting_groups(tensor)].append(name)

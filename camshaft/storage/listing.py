@@ -90,7 +90,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _problem(entry: dict[str, Any]) -> str:
-    """A file that cannot be opened may well be whole, so nobody should be led to delete it."""
+    """Tell an unreadable step from a damaged one, since a file that cannot be opened may well be whole."""
     return f"{'UNREADABLE' if entry['unreadable'] else 'DAMAGED'}  {entry['damage']}"
 
 

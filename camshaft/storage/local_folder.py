@@ -55,12 +55,12 @@ class LocalFolder(RunFolder[Path]):
         hollow = {}
         for step, path in self._named_as_steps().items():
             if not path.is_dir():
-                linked = path.is_symlink()
-                hollow[step] = f"It links to {path.readlink()}, where no folder is." if linked else "It is no folder."
+                subject = f"It links to {path.readlink()}, which" if path.is_symlink() else "It"
+                hollow[step] = f"{subject} is not a folder."
             elif not any(path.iterdir()):
                 hollow[step] = "It is empty."
             elif path.is_symlink() and (path / _DELETING).exists():
-                hollow[step] = f"It links to {path.readlink()}, which has been pruned."
+                hollow[step] = f"It links to {path.readlink()}, which has been deleted."
         return hollow
 
     def _step_names(self) -> list[str]:

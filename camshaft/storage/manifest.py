@@ -84,7 +84,7 @@ def read_manifest(folder: Location) -> Manifest:
     if _too_deep(fields):
         raise Damaged(f"{NAME} is nested over {MAX_DEPTH} deep.")
     if not isinstance(fields, dict) or fields.get("format") != FORMAT or type(fields.get("version")) is not int:
-        raise Damaged(f"{NAME} is not camshaft's.")
+        raise Damaged(f"{NAME} was not written by camshaft.")
     if fields["version"] > VERSION:
         raise CheckpointError(
             f"{folder} has format version {fields['version']}, which is newer than this camshaft's {VERSION}. "

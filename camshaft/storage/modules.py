@@ -37,12 +37,12 @@ class LoadReport(NamedTuple):
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
-    """Under the keys of the bare module, whatever wraps it."""
+    """The model's state under the keys of the bare module, whatever wraps it."""
     return {plain_key(key): value for key, value in unwrapped(module).state_dict(keep_vars=True).items()}
 
 
 def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, source: str) -> LoadReport:
-    """A weight that was left out stays as it is. It is for the caller to check those."""
+    """Load stored weights into the module. Weights that were left out stay as they are, for the caller to check."""
     module = unwrapped(module)
     own = module.state_dict(keep_vars=True)
     keys = {plain_key(key): key for key in own}

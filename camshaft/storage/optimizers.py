@@ -83,7 +83,7 @@ def load_optimizer(
             n for group in saved["groups"] for n in group["params"]
         }
         raise ValueError(
-            f"its groups hold other parameters than they did ({', '.join(sorted(differing)[:8]) or 'regrouped'})"
+            f"its parameter groups differ from the saved ones ({', '.join(sorted(differing)[:8]) or 'regrouped'})"
         )
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     index_of = {parameter: index for index, parameter in enumerate(parameters)}
@@ -115,7 +115,7 @@ def load_optimizer(
     )
     holder: Any = optimizer
     if is_split(optimizer):
-        optimizer.state.clear()  # a second copy, which it never reads
+        optimizer.state.clear()  # the wrapper's second copy of the state, which it never reads
         holder = holder.optim
     for parameter, index in index_of.items():
         if parameter in holder.state and saved["dtypes"].get(names[parameter]) == parameter.dtype:
@@ -159,7 +159,7 @@ def _undo_casts(live: dict[str, Any], saved: dict[str, Any]) -> None:
 def _reconcile(
     group: dict[str, Any], chosen: dict[str, Any], before: dict[str, Any], left_out: Collection[str]
 ) -> None:
-    """Where the program now chooses another value, it wins only if the user says so."""
+    """Where the program's option differs from the saved one, use it only if `leave_out` names the option."""
     for option in [option for option in chosen if option in before and chosen[option] != before[option]]:
         if option not in left_out:
             warn(

@@ -16,5 +16,5 @@ def folder_at(path: Location) -> Folder:
 
 
 def as_given(path: Location) -> Path | str:
-    """As users know it: a `Path`, or a URL as text."""
+    """The location as users know it: a `Path`, or a URL as text."""
     return path if isinstance(path, Path) else str(path)

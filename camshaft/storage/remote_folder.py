@@ -31,7 +31,7 @@ def _is_ours(name: str) -> bool:
 
 
 def _has_checkpoint(sizes: dict[str, int]) -> bool:
-    """`HOME` alone is no sign of one: a run that has lost its lease may leave it."""
+    """Whether a step's folder has a checkpoint. `HOME` alone does not count: a run that lost its lease may leave it."""
     return bool(sizes.get(NAME)) or (CHANGING not in sizes and any(_is_ours(name) and name != HOME for name in sizes))
 
 
@@ -79,7 +79,7 @@ class RemoteFolder(RunFolder[RemotePath]):
                 self._write_manifest(step, (step / NAME).read_bytes() + b"\n")
                 try:
                     manifest = read_manifest(step)
-                except Damaged:  # so nothing tells which files are left over
+                except Damaged:  # without a manifest, nothing tells which files are leftovers
                     continue
             self._abandon_the_upload(step, manifest)
             self._sweep(step, manifest)
@@ -104,7 +104,7 @@ class RemoteFolder(RunFolder[RemotePath]):
         step.delete([CHANGING])
 
     def _write_manifest(self, step: RemotePath, text: bytes) -> None:
-        """It cannot replace the manifest of a run that has taken over, however long this process is frozen."""
+        """Write conditionally, so that a process that was frozen cannot replace its successor's manifest."""
         earlier = None
         with suppress(FileNotFoundError):
             earlier = (step / NAME).version()
@@ -146,7 +146,7 @@ class RemoteFolder(RunFolder[RemotePath]):
 
     def _delete(self, step: RemotePath) -> None:
         self._mark(step)
-        self._write_manifest(step, b"")  # since a deletion cannot name the version that it is meant for
+        self._write_manifest(step, b"")  # empty it, since a write can be conditional and a deletion cannot
         self._sweep(step, None)
 
     def _thin_out(self, step: RemotePath, manifest: Manifest, dropped: set[str]) -> None:

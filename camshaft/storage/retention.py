@@ -23,7 +23,7 @@ class Retention:
 
     @property
     def keeps_the_best(self) -> bool:
-        """Otherwise the best of those that stay may be worse than one that was deleted."""
+        """Whether the rules keep the best checkpoint. If not, a better one than those left may have been deleted."""
         return self == Retention() or bool(self.keep_best or self.keep_best_models)
 
     def choose(self, manifests: Mapping[int, Manifest], ranked_by: list[str] | None) -> tuple[set[int], set[int]]:

@@ -133,7 +133,7 @@ def is_finite(tensor: Tensor, *, allow_infinity: bool = False) -> bool:
         return True
     if math.isfinite(values.detach().sum()):
         return True
-    extremes = torch.stack(torch.aminmax(values))  # NaN shows in both, and nothing large is allocated
+    extremes = torch.stack(torch.aminmax(values))  # a NaN shows in the extremes, and they need no large buffer
     return not extremes.isnan().any() and (allow_infinity or not extremes.isinf().any())
 
 

@@ -101,7 +101,7 @@ def read_index(path: Location) -> dict[str, str]:
     try:
         names: dict[str, str] = dict(json.loads(path.read_bytes())["weight_map"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"{path} is no index of weights: it must be JSON with a weight_map.") from error
+        raise CheckpointError(f"{path} is not an index of weights: it must be JSON with a weight_map.") from error
     for name in names.values():
         if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
             raise CheckpointError(f"{path} names {str(name)[:100]!r}, which is not a safetensors file in its folder.")

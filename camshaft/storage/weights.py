@@ -139,7 +139,9 @@ def export(
             f"{target} is a folder. Name the file, such as {target / 'model.safetensors'}, or pass --max-shard-size."
         )
     if most_bytes is not None and (target.is_file() or target.suffix == ".safetensors"):
-        raise CheckpointError(f"Shards go in a folder, and {target} names a file.")
+        raise CheckpointError(
+            f"Shards go in a folder, but {target} names a file. Name a folder, or leave out --max-shard-size."
+        )
     stored, reader = open_weights(path, which, weights, streaming=True)
     raw = stored if reader is None else reader.tree("model")
     if model is not None:

@@ -31,7 +31,7 @@ class Written(NamedTuple):
 
 
 def write_tensors(path: Location, tensors: dict[str, Tensor], metadata: dict[str, str]) -> dict[str, Any]:
-    """Returns the file's entry in the manifest."""
+    """Write one file to a disk or a store, and return its entry in the manifest."""
     entry = save_file(tensors, path, metadata)
     if not isinstance(path, RemotePath):
         sync(path)
@@ -44,7 +44,7 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
         self._written: Written | None = None
-        #: It stays, so that every rank raises it at the same place.
+        #: Never cleared, so that every rank raises the error at the same place.
         self.failure: CheckpointError | None = None
         if layout.world_size > 1:
             layout.host_group(GROUP)

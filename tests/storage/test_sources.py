@@ -77,7 +77,7 @@ def test_a_failed_export_leaves_the_earlier_one(scored, monkeypatch):
 @pytest.mark.parametrize(
     ("index", "message"),
     [
-        ("[", "no index of weights"),
+        ("[", "not an index of weights"),
         ('{"weight_map": {"0.weight": "../run/model.safetensors"}}', "not a safetensors file in its folder"),
         ('{"weight_map": {"0.weight": "gone.safetensors"}}', "which is missing"),
         ('{"weight_map": {"other": "model-00001-of-00003.safetensors"}}', "which lacks it"),

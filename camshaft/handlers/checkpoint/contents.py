@@ -105,7 +105,7 @@ class Contents:
             self._first_loss = fingerprint(state.loss_fn.state_dict()) if isinstance(state.loss_fn, nn.Module) else None
             fixed = {k: v for k, v in weights_of(state.model).items() if isinstance(v, Tensor) and not is_lazy(v)}
             fixed = {key: tensor for key, tensor in fixed.items() if not tensor.requires_grad}
-            # Such as masks.
+            # Fixed tensors, such as masks, may hold NaN from the start.
             self._never_finite = {key for key, tensor in fixed.items() if not all(map(is_finite, plain_parts(tensor)))}
         for groups in zip(self.chosen, now, self._last_seen, strict=False):  # changed by hand between two runs
             for chosen, new, old in zip(*groups, strict=False):
@@ -140,7 +140,7 @@ class Contents:
 
     @collector_paused()
     def snapshot(self) -> Snapshot:
-        """Collective."""
+        """Copy the run's state to the host. Collective."""
         run, state, progress = self.run, self.run.state, self.run.progress()
         if holds_merged_weights(state.model):
             warn(

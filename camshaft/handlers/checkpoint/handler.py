@@ -133,7 +133,7 @@ class Checkpoint(Handler):
         self.extra = dict(extra or {})
         self.save_frozen = save_frozen
         self.leave_out = [leave_out] if isinstance(leave_out, str) else list(leave_out)
-        #: The folder of the latest checkpoint that it wrote, for listeners of CHECKPOINT_SAVED.
+        #: The latest checkpoint that this handler wrote, for listeners of CHECKPOINT_SAVED.
         self.last_saved: Path | str | None = None
         self._retention = Retention(keep_last, keep_best, keep_last_models, keep_best_models, keep_every)
         self._score = None if score is None else Score(score, mode)
@@ -161,7 +161,9 @@ class Checkpoint(Handler):
                 every rank called within 60 seconds, the weights are not finite, or the write failed.
         """
         if self._idle and self._run.is_active:
-            raise CheckpointError("A search for the learning rate is not saved. Call save() in the training after it.")
+            raise CheckpointError(
+                "Nothing is saved while FastaiLRFinder is attached. Call save() in the training after the search."
+            )
         if not self._has_run:
             raise CheckpointError("There is nothing to save before the engine has started to run.")
         state, event = self._run.state, self._run.engine.last_event_name
@@ -219,7 +221,7 @@ class Checkpoint(Handler):
             checking.check_schedules(run, self._score, self.when, self.name)
         self._contents.begin()
         state.run_contexts.enter_context(self._holding_the_folder())
-        # The user's choice is for the first run; a second on this engine follows on from it.
+        # `resume` applies to this engine's first run. A second run goes on from the newest checkpoint.
         choice = choose(self._folder, state.layout, True if self._has_run else self.resume, once=self.resume_once)
         self._saved, self._scores, self._due, self._demanded_in = None, (-1, {}), False, -1
         progress, self._change = None, Change()
@@ -317,10 +319,10 @@ class Checkpoint(Handler):
         return state.step, state.iteration, state.in_epoch, state.stopped_early
 
     def _take_snapshot(self) -> None:
-        self._collect(wait=True)  # its buffers are needed again
+        self._collect(wait=True)  # the new snapshot reuses the buffers of the previous write
         run, step = self._run, self._run.state.step
         snapshot = self._contents.snapshot()
-        # Not at the resume, since a changed program that never saves has replaced nothing.
+        # Protect the old checkpoints now and not at the resume, since a changed program may never save.
         change, self._change = self._change, Change()
         if any(change):
             on_first_rank(run.state.layout, lambda: self._folder.protect_all(unranked=change.of_scores))
@@ -344,7 +346,7 @@ class Checkpoint(Handler):
         if self._writer.failure is not None:
             if wait:
                 raise self._writer.failure
-            # Then all ranks raise it together.
+            # Stop the run, so that all ranks raise the failure together as it ends.
             cast(Engine, self._run.engine).request_stop(reason="a checkpoint could not be written")
         if written is None:
             return False

@@ -27,7 +27,7 @@ class Change(NamedTuple):
 
 
 def program_settings(run: Run) -> dict[str, Any]:
-    """Those of the handlers, the loss and the data. The options of `Checkpoint` itself are meant to change."""
+    """The settings of the handlers, the loss and the data. `Checkpoint`'s own options are free to change."""
     settings: dict[str, Any] = {}
     for name, step in run.steps.items():
         settings |= _of_loss(step.loss_fn, f"loss.{name}" if name else "loss")
