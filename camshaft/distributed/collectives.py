@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from camshaft.distributed.failures import blaming_the_first_failure
+from camshaft.distributed.launch import joined, launch
 from camshaft.distributed.layout import DEFAULT_TIMEOUT, Layout
 
 T = TypeVar("T")
@@ -127,8 +128,8 @@ def _reporting_busy(layout: Layout, purpose: str) -> Iterator[None]:
 def copy_from_first_rank(layout: Layout, tensors: Iterable[Tensor]) -> None:
     """Overwrite each rank's tensors with those of the first rank, in a few large collectives.
 
-    All ranks must call it, with tensors of the same shapes and types in the same order. It needs a process group,
-    so do not call it in a run of one process.
+    All ranks must call it, with tensors of the same shapes and types in the same order. In a single process it changes
+    nothing, and needs no process group.
 
     Args:
         layout: The run's `state.layout`.
@@ -140,11 +141,12 @@ def copy_from_first_rank(layout: Layout, tensors: Iterable[Tensor]) -> None:
         >>> from camshaft.kit import copy_from_first_rank
         >>> layout = State().layout  # in a handler, engine.state.layout
         >>> ranks = torch.tensor([layout.rank])
-        >>> if layout.world_size > 1:
-        ...     copy_from_first_rank(layout, [ranks])
+        >>> copy_from_first_rank(layout, [ranks])
         >>> ranks
         tensor([0])
     """
+    if _is_alone():
+        return
 
     def broadcast(flat: Tensor) -> None:
         if not flat.is_cpu:
@@ -159,8 +161,8 @@ def copy_from_first_rank(layout: Layout, tensors: Iterable[Tensor]) -> None:
 def average_over_ranks(tensors: Iterable[Tensor], group: dist.ProcessGroup | None = None) -> None:
     """Replace each tensor by its mean over the ranks, in a few large collectives.
 
-    All ranks of the group must call it, with tensors of the same shapes and types in the same order. It needs a
-    process group, so do not call it in a run of one process.
+    All ranks of the group must call it, with tensors of the same shapes and types in the same order. In a single
+    process it changes nothing, and needs no process group.
 
     Args:
         tensors: Floating-point or complex tensors, which are changed in place.
@@ -168,18 +170,24 @@ def average_over_ranks(tensors: Iterable[Tensor], group: dist.ProcessGroup | Non
 
     Examples:
         >>> import torch
-        >>> from camshaft.kit import average_over_ranks, launch
+        >>> from camshaft.kit import average_over_ranks
         >>> usage = torch.tensor([0.25, 0.75])
-        >>> if launch().world_size > 1:
-        ...     average_over_ranks([usage])
+        >>> average_over_ranks([usage])
         >>> usage
         tensor([0.2500, 0.7500])
     """
+    if _is_alone():
+        return
 
     def reduce(flat: Tensor) -> None:
         dist.all_reduce(flat.div_(dist.get_world_size(group)), group=group)
 
     _in_buckets(tensors, reduce)
+
+
+def _is_alone() -> bool:
+    """One of several ranks that has not joined yet must still fail, or its tensors would silently stay unsynced."""
+    return not joined() and launch().world_size == 1
 
 
 @torch.no_grad()
