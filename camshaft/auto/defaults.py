@@ -15,7 +15,7 @@ from camshaft.data.loader import Dealer, Loader
 
 
 def forward_for(loss_fn: Any, forward: Forward | None = None) -> Forward:
-    function = getattr(loss_fn, "func", loss_fn)  # as of a partial
+    function = getattr(loss_fn, "func", loss_fn)  # unwrap a functools.partial
     wants_classes_second = isinstance(loss_fn, nn.CrossEntropyLoss) or function is nn.functional.cross_entropy
 
     def with_logits(model: nn.Module, batch: Any) -> tuple[Any, Any]:
@@ -31,7 +31,7 @@ def forward_for(loss_fn: Any, forward: Forward | None = None) -> Forward:
 def _call_on_inputs(model: nn.Module, batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise TypeError(
-            f"AutoTrainer takes batches of (input_ids, labels), and this {type(batch).__name__} is no such pair. "
+            f"AutoTrainer takes batches of (input_ids, labels), and this {type(batch).__name__} is not such a pair. "
             "For other batches, pass forward=lambda model, batch: (prediction, target). If the model computes its "
             "own loss, pass loss=None."
         )

@@ -1,4 +1,4 @@
-"""What there is to train on."""
+"""Detecting the devices, the processes and the memory that a run has."""
 
 import os
 import platform

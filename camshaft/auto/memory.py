@@ -49,7 +49,7 @@ class Memory:
 def estimate(
     step: TrainStep, batch: Any, *, units: list[nn.Module], autocast: torch.dtype | None, gradients_persist: bool
 ) -> Memory:
-    """`gradients_persist` says that they are there during the forward pass too, as with accumulation or DDP."""
+    """`gradients_persist` means that gradients are in memory during the forward pass, as with accumulation."""
     model, notes = step.model, []
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     gradients = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
@@ -73,7 +73,7 @@ def estimate(
 
 
 def _in_a_child(measure: Callable[[], int]) -> int:
-    """A forward pass may cache what it makes, even in a global, and a hollow tensor there would ruin the training."""
+    """Measure in a forked process, since a fake tensor that the model caches would break the real training."""
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
 
@@ -104,7 +104,7 @@ def _in_a_child(measure: Callable[[], int]) -> int:
 
 
 def _state_bytes(optimizer: Optimizer) -> int:
-    """Step a small twin, and see how much state each byte of a parameter gets."""
+    """Step a small copy of the optimizer, and see how much state it keeps for each byte of a parameter."""
     total = 0.0
     for group in optimizer.param_groups:
         probe = nn.Parameter(torch.ones(64, 64, device="cpu"))
@@ -167,7 +167,7 @@ def _traced_peak(step: TrainStep, batch: Any, autocast: torch.dtype | None, grad
 
 
 def _rough_activations(model: nn.Module, batch: Any, autocast: torch.dtype | None) -> int:
-    """Each matrix keeps about its input and its output for each token."""
+    """Guess that each weight matrix keeps its input and its output for each token."""
     first = next(iter(tensors_in(batch)), torch.zeros(1))
     rows = len(first) if first.is_floating_point() else first.numel()
     width = sum(sum(parameter.shape[:2]) for parameter in model.parameters() if parameter.ndim > 1)

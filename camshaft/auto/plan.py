@@ -11,7 +11,7 @@ from camshaft.common.options import check_choice
 #: The share of a device's memory that each preset plans to fill.
 PRESETS = {"balanced": 0.80, "speed": 0.92, "memory_efficient": 0.80, "conservative": 0.65}
 
-#: The share of the activations that recomputing must save, for the third of a step that it costs.
+#: The share of the activations that recomputing must save to be worth its cost, about a third of a step.
 _WORTH_RECOMPUTING = 0.1
 _VERDICTS = {True: "fits", False: "is too much"}
 _SINGLE = (TrainerStrategy.SINGLE_CPU, TrainerStrategy.SINGLE_GPU)
@@ -110,7 +110,7 @@ def _recomputing(option: _Option, saved: int) -> _Option:
 
 
 def _options(hardware: Hardware, memory: Memory) -> list[_Option]:
-    """From the least communication to the most."""
+    """Return the set-ups in order, from the least communication to the most."""
     single = TrainerStrategy.SINGLE_CPU if hardware.kind == "cpu" else TrainerStrategy.SINGLE_GPU
     ranks, full = hardware.processes, TrainerStrategy.MULTI_GPU_FSDP_FULL
     if ranks == 1:
@@ -134,7 +134,7 @@ def _allowed(options: list[_Option], hardware: Hardware, preset: str, forced: Tr
                 f"{forced.name} cannot run as {_processes(hardware)}. "
                 f"{remedy}, or choose one of: {', '.join(possible)}."
             )
-    elif not 1 < hardware.local_processes < hardware.processes:  # then hybrid is one of the other two
+    elif not 1 < hardware.local_processes < hardware.processes:  # hybrid would equal DDP or full sharding
         options = [option for option in options if option.strategy != TrainerStrategy.MULTI_GPU_FSDP_HYBRID]
     if preset == "memory_efficient":
         return options[-1:]

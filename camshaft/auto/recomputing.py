@@ -13,7 +13,7 @@ from camshaft.steps.train_step import TrainStep
 
 
 def blocks_to_recompute(model: nn.Module, layers: Sequence[Any] | None) -> list[nn.Module]:
-    """The modules that `layers` has, or whose classes it has. With no `layers`, the model's repeated blocks."""
+    """Return the modules that `layers` names, directly or by class. By default, return the repeated blocks."""
     classes = tuple(layer for layer in layers or () if isinstance(layer, type))
     return (
         [each for each in model.modules() if isinstance(each, classes) or each in layers]
@@ -23,10 +23,10 @@ def blocks_to_recompute(model: nn.Module, layers: Sequence[Any] | None) -> list[
 
 
 def _repeated(model: nn.Module) -> list[nn.Module]:
-    """The blocks of the class that holds the most weights, among those that a list or a sequence has several of."""
+    """Find the classes that are repeated in a `ModuleList` or `Sequential`. Return the largest class's blocks."""
     blocks: list[nn.Module] = []
     for stack in (module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)):
-        # A single layer's input is all that it keeps anyway.
+        # A layer with no children keeps only its input anyway, so recomputing it saves nothing.
         called = [each for each in stack if list(each.children()) and type(each).forward is not nn.Module.forward]
         counts = Counter(map(type, called))
         blocks += [each for each in called if counts[type(each)] > 1]
@@ -37,7 +37,7 @@ def _repeated(model: nn.Module) -> list[nn.Module]:
 
 
 def recomputing(step: TrainStep, blocks: list[nn.Module]) -> TrainStep:
-    """Return a twin of the step, which must be given a copy of the model, since it changes that."""
+    """Return a copy of the step that recomputes `blocks` in any copy of the model that it is called with."""
     names = [name for name, module in step.model.named_modules() if module in blocks]
 
     def forward(model: nn.Module, batch: Any) -> Any:

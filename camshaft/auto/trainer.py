@@ -1,4 +1,4 @@
-"""One call that picks the set-up."""
+"""AutoTrainer, which chooses the handlers for a model and a machine."""
 
 import inspect
 import os
@@ -302,7 +302,7 @@ class AutoTrainer(Engine):
             "use_warmup_cosine is off" if scheduler is None else "a scheduler is given", "warmup_steps", "min_lr"
         )
         if scheduler is not None:
-            if not hasattr(scheduler, "optimizer") and callable(scheduler):  # for an optimizer that was built here
+            if not hasattr(scheduler, "optimizer") and callable(scheduler):  # a function that builds one
                 scheduler = scheduler(self.state.optimizers[0])
             yield handlers.Schedule(
                 scheduler, metric="valid/loss" if isinstance(scheduler, ReduceLROnPlateau) else None
@@ -338,7 +338,7 @@ class _Arguments(dict[str, Any]):
         check_positive("weight_decay", self["weight_decay"], zero=True)
         for option in ("grad_clip_norm", "min_lr", "ddp_bucket_cap_mb"):
             if self[option] is not None:
-                check_positive(option, self[option], zero=True, infinite=True)  # the handler that gets it is stricter
+                check_positive(option, self[option], zero=True, infinite=True)  # its handler checks the rest
         options = inspect.signature(AutoTrainer).parameters.values()
         check_flags(**{each.name: self[each.name] for each in options if each.annotation is bool})
         if self["samples_per_step"] is not None:

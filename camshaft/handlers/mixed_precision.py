@@ -22,7 +22,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass
 class _Scale:
-    """It stands in for torch's GradScaler, which hides whether a step was skipped."""
+    """One step's fp16 loss scale. torch's GradScaler is not used, since it hides whether a step was skipped."""
 
     scale: float
     clean_steps: int = 0

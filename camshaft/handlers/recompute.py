@@ -130,7 +130,7 @@ class Recompute(Handler):
 
     @on(Events.BACKWARD_STARTED, phase=Phase.FINISH)
     def _remember_buffers(self, engine: Engine) -> None:
-        """A compiled layer's second pass is out of our hands, and may move its running statistics again."""
+        """Copy the buffers, since a compiled layer's second pass cannot be rewound and may change them again."""
         if any(module._compiled_call_impl is not None for module in _called(run_of(engine).state.model)):
             self._buffers = [(each, each.clone()) for layer in self._modules for each in _saved_buffers(layer)]
 
@@ -182,7 +182,7 @@ def _recomputed(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **
 
 
 def _saved_buffers(layer: nn.Module) -> Iterator[Tensor]:
-    """One that is not saved may be a large table, which no pass changes."""
+    """Yield the persistent buffers. Another buffer may be a large table, which no pass changes."""
     for module in layer.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
@@ -190,7 +190,7 @@ def _saved_buffers(layer: nn.Module) -> Iterator[Tensor]:
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """Any other object might hold the last pass's graph, which would hold that of the pass before, and so on."""
+    """Return only plain values. Another object might hold the last pass's graph, and so leak memory."""
     return {name: _without_graph(each) for name, each in vars(module).items() if isinstance(each, _PLAIN)}
 
 
@@ -199,7 +199,7 @@ def _without_graph(value: Any) -> Any:
 
 
 def _copied(module: nn.Module, buffers: Mapping[str, Any]) -> dict[str, Any]:
-    """With copies of those that a pass may change in place."""
+    """Return the buffers, with a copy in place of each one that a pass may change in place."""
     unsaved = module._non_persistent_buffers_set
     return {
         name: _without_graph(each if name in unsaved and each.numel() > _LARGEST_COPIED else each.clone())

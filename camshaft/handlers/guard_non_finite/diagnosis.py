@@ -24,7 +24,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(run: Run, replay: Replay, tracer: Tracer) -> Diagnosis:
-    """Collective, and all ranks get the same answer."""
+    """Find out why the window's gradients are not finite. All ranks must call it, and get the same answer."""
     layout, obstacle = run.state.layout, replay.obstacle()
     if obstacle is not None:
         return _unexplained(run, replay, f"The window was not replayed, since {obstacle}.{_REMEDIES.get(obstacle, '')}")

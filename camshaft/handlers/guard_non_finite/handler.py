@@ -89,7 +89,7 @@ class GuardNonFinite(Handler):
         self._skips_by_turn: dict[str, int] = {}
         self._tracer: Tracer | None = None
         self._place: str | None = None
-        #: What was found of the last fp16 overflow, unless an update has been made since.
+        #: The message about the last fp16 overflow's cause, unless an update has been made since.
         self._overflow: str | None = None
 
     def settings(self) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class GuardNonFinite(Handler):
 
     @property
     def _skips(self) -> int:
-        """In a row, of the step whose turn it is. Another step's updates say nothing of this one's health."""
+        """The skips in a row of the step whose turn it is. Under `Alternate`, each step has its own count."""
         return self._skips_by_turn.get(self._run.state.window.turn, 0)
 
     @_skips.setter
@@ -153,7 +153,7 @@ class GuardNonFinite(Handler):
         state.window.skip("the gradients are not finite")
 
     def _is_more_than_an_overflow(self) -> bool:
-        """Under fp16 every NaN looks like an overflow. It is none if the loss has it, or the scale is down to 1."""
+        """Under fp16, a NaN is more than an overflow if the loss is not finite, or the scale is down to 1."""
         state, window = self._run.state, self._run.state.window
         if not any(
             each.offered_dtype(state.device) == torch.float16 for each in self._run.handlers_with("offered_dtype")

@@ -38,7 +38,7 @@ class _Operation(NamedTuple):
 
     first_node: int
     scope: Scope
-    #: That of the values in its arguments or its result that were not finite.
+    #: The origin of the values in the operation's arguments or result that were not finite.
     origin: Origin | None = None
 
 
@@ -48,14 +48,14 @@ class Tracer:
     def __init__(self, run: Run) -> None:
         self._run, self.origins = run, Origins(self._made_here, self._found)
         self.cause: Origin | None = None
-        #: That of the first objective that was not finite, though no weight was seen to suffer.
+        #: The origin of the first loss that was not finite, for when no weight's gradient shows a cause.
         self.suspect: Origin | None = None
         self._scopes, self._operations = [FORWARD_FUNCTION], list[_Operation]()
         self._parameters = named_parameters(run.state.model, run.state.loss_fn)
         self._modules: dict[nn.Module, str] = {}
         self._crossings = self._calls = self._batches = 0
         self._is_in_backward = False
-        #: The origin of the last such activation that the present module or listener has worked on.
+        #: The origin of the last activation that was not finite, among those of the current module or listener.
         self._in_hand: Origin | None = None
         #: What went wrong in looking at the values. The pass must go on all the same, since other ranks wait for it.
         self.failure: Exception | None = None

@@ -12,7 +12,7 @@ from camshaft.kit import Run
 
 
 def named_modules(run: Run) -> dict[str, nn.Module]:
-    """Those of the model and of a loss module, each once, parents first."""
+    """Return the modules of the model and of a loss module, each once, parents first."""
     seen: set[nn.Module] = set()
     roots = zip(run.modules, ("", "<loss>"), strict=False)
     return {name: module for root, prefix in roots for name, module in root.named_modules(seen, prefix)}
@@ -72,7 +72,7 @@ def _swap_for_zeros(tensor: Tensor, device: torch.device) -> None:
 
 @contextmanager
 def recurrent_layers_relinked(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """They keep weak references to their weights, and a tensor that has one cannot be swapped."""
+    """Recurrent layers keep weak references to their weights, and a tensor that has one cannot be swapped."""
     layers = [module for module in modules if isinstance(module, nn.RNNBase)]
     for layer in layers:
         layer._flat_weight_refs = []

@@ -159,7 +159,7 @@ class Materialize(Handler):
         self._blank, self._versions = set(), None
 
     def _restored(self, run: Run, versions: dict[Tensor, int]) -> set[Tensor]:
-        """Those that a handler has written to since they were allocated, on any rank. Collective."""
+        """Return the tensors that a handler has written to since they were allocated, on any rank. Collective."""
         tensors = list(versions)
         written = "".join(
             "x" if each._version != versions[each] or (each in self._blank and local_part(each).any()) else "-"

@@ -30,7 +30,8 @@ def initialize(run: Run, wanted: Collection[Tensor], init: Init | None, seed: in
     stand_ins = StandIns(modules, wanted, run.state.device)
 
     def call(function: Init, module: nn.Module, stage: int, spared: Collection[Tensor] = ()) -> None:
-        seed_all(derive_seed(seed, names[module], stage))  # its own, so that what else was loaded changes nothing
+        # Each module has its own seed, so that its values do not depend on which other modules were loaded.
+        seed_all(derive_seed(seed, names[module], stage))
         try:
             stand_ins.call(function, module, spared)
         except Exception as error:
@@ -41,7 +42,7 @@ def initialize(run: Run, wanted: Collection[Tensor], init: Init | None, seed: in
         for module in order:
             borrowed = [tensor for tensor in tensors[module].values() if owners[tensor] is not module]
             for stage, scheme in enumerate(schemes[module], 1):
-                call(scheme, module, stage, borrowed)  # a tied weight is its first owner's, as an embedding's is
+                call(scheme, module, stage, borrowed)  # only its first owner initialises a tied weight
         for module in order:
             if init is not None:
                 call(init, module, 0)
@@ -94,7 +95,7 @@ def _own_schemes(
 
 
 def _method(module: nn.Module, name: str, arguments: int = 0) -> Any:
-    """Only one of the module's own class, since a wrapper may pass on the names of what it wraps."""
+    """Look only at the module's own class, since a wrapper may forward the methods of what it wraps."""
     if not callable(getattr(type(module), name, None)):
         return None
     try:

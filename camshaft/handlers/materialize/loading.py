@@ -52,7 +52,7 @@ def load(run: Run, model: nn.Module, path: Location, wanted: Collection[Tensor])
 
 
 def _tell(path: Location, missing: dict[str, Tensor], unused: list[str]) -> None:
-    """A new head or adapter is usual. Keys that differ on both sides, or an untrained random weight, may be a slip."""
+    """A new head or adapter is normal. Warn if keys differ on both sides, or a frozen weight stays random."""
     parts = [f"It lacks {listed(list(missing))}, which will start afresh."] if missing else []
     parts += [f"The model has no {listed(unused)}."] if unused else []
     is_frozen = any(isinstance(each, nn.Parameter) and not each.requires_grad for each in missing.values())

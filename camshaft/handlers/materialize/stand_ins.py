@@ -41,7 +41,7 @@ class _StandIn:
 
     def load(self, *, is_unset: bool, wants_values: bool) -> None:
         """Collective, for a sharded tensor whose values are wanted."""
-        if self.storage.resizable():  # it is not, once numpy has seen it
+        if self.storage.resizable():  # a storage that numpy has seen cannot be resized
             self.storage.resize_(self.nbytes)
         if not wants_values or (is_unset and not self._is_begun):
             self._bytes().fill_(self._mark)

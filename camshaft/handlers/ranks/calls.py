@@ -14,9 +14,9 @@ from camshaft import State
 
 
 class Calls:
-    """FSDP gathers the model's own weights only for `model(...)`. This does so for its other methods.
+    """FSDP gathers the root's weights only for `model(...)`. This class gathers them for the other methods too.
 
-    A method gathers when it first calls a layer with weights, so one that only counts them is no collective.
+    A method gathers when it first calls a layer with weights, so one that only counts them can run on one rank.
     Those named in `methods` gather at once. Weights that are gathered as `dtype` are used under autocast.
     """
 
@@ -37,7 +37,7 @@ class Calls:
             setattr(root, name, self._wrapped(getattr(root, name), name, at_once=name in methods))
 
     def abandon(self) -> None:
-        """No hook runs after Ctrl-C."""
+        """End the calls that Ctrl-C has interrupted, since torch runs no hook then."""
         while self._open:
             self._open.pop().close()
 
@@ -102,7 +102,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def _own_methods(model: nn.Module) -> list[str]:
-    """The public ones that the model's class adds to torch's."""
+    """Find the public methods that the model's class adds to those of `nn.Module`."""
     kind = type(model)
     names = [
         name for name in dir(kind) if not (name[0] == "_" or hasattr(nn.Module, name) or hasattr(FSDPModule, name))

@@ -174,7 +174,7 @@ def _parameters_of(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
 
 
 class _Holder(nn.Module):
-    """Shows DDP the parameters, and lets it wrap the user's own forward function and loss."""
+    """The module that DDP wraps. It holds the parameters, and calls the user's forward function and loss."""
 
     def __init__(self, model: nn.Module, trained: list[nn.Parameter]) -> None:
         super().__init__()

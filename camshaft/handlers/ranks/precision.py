@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from camshaft.kit import Run
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-#: A longer vector is no norm's, and is worth sharding.
+#: A vector that is longer than this does not belong to a norm layer, and is worth sharding.
 _LONGEST_VECTOR = 2**16
 
 
@@ -21,14 +21,14 @@ def check_dtypes(**dtypes: Any) -> None:
 
 
 def policy_for(run: Run, gather: torch.dtype | None, reduce: torch.dtype | None) -> MixedPrecisionPolicy:
-    """What is not chosen follows the handler that runs the passes under autocast."""
+    """Build FSDP's policy. A type that the user has not chosen follows from the run's autocast type."""
     offers = (each.offered_dtype(run.state.device) for each in run.handlers_with("offered_dtype"))
     autocast = next(filter(None, offers), None)
     if gather not in (None, torch.float32, autocast):
         precision = "bf16" if gather == torch.bfloat16 else "fp16"
         raise ValueError(f"gather_dtype={gather} needs autocast to that type. Attach MixedPrecision({precision!r}).")
     if any(weight.dtype == torch.float64 or weight.is_complex() for weight in run.state.model.parameters()):
-        autocast = None  # it leaves those alone
+        autocast = None  # autocast does not cast such weights
     return MixedPrecisionPolicy(
         param_dtype=None if gather == torch.float32 else autocast,
         reduce_dtype=reduce or (None if autocast is None else torch.float32),
@@ -37,7 +37,7 @@ def policy_for(run: Run, gather: torch.dtype | None, reduce: torch.dtype | None)
 
 
 def weights_of_norms(model: nn.Module) -> set[nn.Parameter]:
-    """Those of the modules that hold only vectors. Autocast does not round them, and BatchNorm refuses 16 bits."""
+    """Return the weights of modules with only vectors. Autocast keeps them wide, and BatchNorm refuses 16 bits."""
     found: set[nn.Parameter] = set()
     for module in model.modules():
         own = list(module.parameters(recurse=False))
@@ -70,4 +70,4 @@ class Dtypes:
         trainable = [weight.requires_grad for weight in gathered]
         if any(trainable) and trainable != self._trainable.get(unit):
             self._trainable[unit] = trainable
-            unit.unshard()  # it has nothing left to gather, and reads the types anew
+            unit.unshard()  # gathers nothing, but makes FSDP read the types again

@@ -1,4 +1,4 @@
-"""What keeping replicas equal takes, whether they are whole or sharded."""
+"""Keeping the ranks' copies of the model equal, whether they are whole or sharded."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -89,7 +89,7 @@ class Replicas(Handler):
             self._share_buffers(run_of(engine))
 
     def _share_buffers(self, run: Run) -> None:
-        """A buffer that is not saved is a cache, which each rank builds for its own batches."""
+        """Copy the first rank's persistent buffers. The others are caches, which each rank builds for itself."""
         saved = {name: buffer for name, buffer, persistent in _buffers_of(run) if persistent}
         if not saved:
             return
@@ -163,13 +163,13 @@ def start_equal(run: Run) -> None:
 
 def keep_generators_apart(state: State, mesh: DeviceMesh) -> None:
     """Unless DTensor has been seeded, its first random operation gives all ranks the first one's generator."""
-    if mesh.device_type != "cpu":  # there it keeps no track of the generator
+    if mesh.device_type != "cpu":  # on a CPU, DTensor leaves the generator alone
         with preserved_randomness(state.device):
             manual_seed(0, mesh)
 
 
 def average_gradients(state: State, parameters: Iterable[Tensor]) -> None:
-    """For what neither DDP nor FSDP looks after. It comes after the backward pass, so with no overlap."""
+    """Average the gradients that neither DDP nor FSDP reduces. This does not overlap with the backward pass."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not trained:
         return

@@ -149,7 +149,7 @@ class Shard(Replicas):
 
     def on_attach(self, attachment: Attachment) -> None:
         super().on_attach(attachment)
-        check_layers(attachment.run.state.model, self.layers)  # these fail now, even in one process
+        check_layers(attachment.run.state.model, self.layers)  # fail early, even in one process
         self._roots = roots_of({name: step.model for name, step in attachment.run.steps.items()})
         for name in self.methods or ():
             if name == "forward" or not any(inspect.ismethod(getattr(root, str(name), None)) for root in self._roots):
@@ -192,7 +192,7 @@ class Shard(Replicas):
         offload = CPUOffloadPolicy(pin_memory=state.device.type == "cuda") if self.cpu_offload else OffloadPolicy()
         inner = {root: shard_units(root, self.layers, self.min_params) for root in self._roots}
         self._units = [unit for root, layers in inner.items() for unit in (*layers, root)]
-        whole = {parameter for parameter in state.model.parameters() if parameter.ndim == 0}  # cannot be cut
+        whole = {parameter for parameter in state.model.parameters() if parameter.ndim == 0}  # scalars stay whole
         self._is_narrow = policy.param_dtype is not None
         if self._is_narrow:
             whole |= weights_of_norms(state.model)

@@ -7,12 +7,12 @@ from torch import nn
 
 DEFAULT_MIN_PARAMS = 10_000_000
 
-#: Their parents never call them, so no hook would gather them.
+#: These modules are never called, so they cannot be units: no hook would gather their weights.
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def shard_units(model: nn.Module, layers: tuple[type[nn.Module], ...] | None, min_params: int) -> list[nn.Module]:
-    """Inner units first, without the model itself, which takes whatever is left."""
+    """Return the units, inner ones first. The model itself, which holds the remaining weights, is left out."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     units: list[nn.Module] = []
 

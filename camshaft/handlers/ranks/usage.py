@@ -36,7 +36,7 @@ class Usage:
             self._units[unit] = number, range(first, len(self._places))
 
     def weights_of(self, unit: nn.Module) -> list[Tensor]:
-        """Those that are gathered with this unit, and not with one inside it."""
+        """Return the weights that are gathered with this unit, and not with a unit inside it."""
         return [getattr(*self._places[place]) for place in self._units[unit][1]]
 
     def watch(self, unit: nn.Module) -> None:
@@ -60,7 +60,7 @@ class Usage:
         self._used, self._units_run = set(), []
 
     def settle(self) -> None:
-        """After the window's last backward pass, with the weights sharded. Collective."""
+        """Drop the gradients that no rank made. All ranks call it after the last backward pass and resharding."""
         unused = [place for place in self._hooked if place not in self._used]
         orders, lists = zip(*gather_json(self._state.layout, [derive_seed(self._units_run), unused]), strict=True)
         self.start()

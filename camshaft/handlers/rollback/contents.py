@@ -15,7 +15,7 @@ from camshaft.storage.subclasses import plain_parts
 
 from .copies import blank, copy_like, fill, map_state, on_host
 
-#: Under "shared" what all ranks have alike, or in shards, and under "own" what this rank alone has.
+#: "shared" holds what all ranks have alike or in shards. "own" holds what this rank alone has.
 Copy = dict[str, Any]
 
 _SIDES = ("shared", "own")
@@ -55,7 +55,7 @@ class Contents:
         """Say why a copy from a checkpoint cannot be put into this run."""
         state, saved = self._run.state, copy["shared"]["optimizers"] | copy["own"]["optimizers"]
         if {index: each["type"] for index, each in saved.items()} != dict(enumerate(map(kind_of, state.optimizers))):
-            return "it has other optimizers"
+            return "the run has other optimizers now"
         if copy["own"]["optimizers"] and saved_ranks != state.layout.world_size:
             return "its optimizer is split over another number of ranks"
         lacking = self._holders().keys() - copy["shared"]["holders"].keys() - copy["own"]["holders"].keys()

@@ -11,7 +11,7 @@ from camshaft.kit import Means
 
 
 class Reading(NamedTuple):
-    """One window, the same on all ranks. One with no targets has no loss, and not each has a norm."""
+    """One window's values, alike on all ranks. The loss is None with no targets, and the norm if not measured."""
 
     turn: str
     step: int

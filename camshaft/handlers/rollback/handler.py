@@ -14,7 +14,7 @@ from .curves import Unread
 from .judge import Alarm, Judge
 
 _MOST_UNREAD = 10
-#: So many times in a row the good weights must fare badly from the start, before the data is taken to have changed.
+#: The data is taken to have changed when the good weights do badly right after this many rollbacks in a row.
 _TRIALS = 2
 _NO_BETTER = " That state did just as badly on these batches, so this rollback does not count towards max_rollbacks."
 

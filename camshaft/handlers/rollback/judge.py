@@ -26,7 +26,7 @@ class Judge:
     def __init__(self, turns: Iterable[str], patience: int, is_spike: IsSpike | None) -> None:
         self._patience, self._is_spike = patience, is_spike
         self._curves = {turn: Curve() for turn in turns}
-        #: The curves as they were when the good copy passed, and by turn the windows since the other was taken.
+        #: The curves as they were when the good copy passed, and each turn's windows since the candidate was taken.
         self._good_curves = {turn: Curve() for turn in self._curves}
         self._on_probation = dict.fromkeys(self._curves, 0)
         self._is_on_trial = False
@@ -62,7 +62,7 @@ class Judge:
         return Alarm(why, is_soon and curve.opening.get(rise.of, rise.usual) > rise.ceiling)
 
     def _note_curves(self) -> None:
-        #: Otherwise a sample at each reading is enough, which costs a tenth as much.
+        #: Whether to measure the norm at every step. Otherwise once per reading is enough, at a tenth of the cost.
         self.needs_every_norm = self._is_spike is not None or any(
             curve.since_rollback < _PROBATION * self._patience or ends_high(curve.norms)
             for curve in self._curves.values()

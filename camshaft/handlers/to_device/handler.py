@@ -110,7 +110,7 @@ class ToDevice(Handler):
 
     @on(Events.STEP_STARTED, phase=Phase.PLACE)
     def _reseed_rnn_dropout(self, engine: Engine) -> None:
-        """cuDNN has a generator of its own for it, which cannot be saved, and is reseeded whenever torch's is set.
+        """cuDNN's generator for RNN dropout cannot be saved, but is reseeded whenever torch's generator is set.
 
         Setting torch's at every step keeps the masks the same with and without a resume or a validation.
         """
@@ -160,7 +160,7 @@ class ToDevice(Handler):
 
 
 def _with_labels_of(original: Any, cast: Any, run: Run) -> Any:
-    """Where the loss is computed out of our sight, in the model or an adopted step, the labels must stay uncast."""
+    """If the model or an adopted step computes the loss itself, the labels must stay uncast."""
     if cast is original:
         return cast
     if isinstance(cast, MutableMapping):
@@ -171,7 +171,7 @@ def _with_labels_of(original: Any, cast: Any, run: Run) -> Any:
 
 
 def _is_plainly_on_host(batch: Any) -> bool:
-    """Whether all that would move are tensors that are still on the host."""
+    """Whether only tensors would move, and all of them are still on the host."""
     leaves: list[Any] = []
     map_leaves(batch, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
     return all(leaf.is_cpu if isinstance(leaf, Tensor) else not hasattr(leaf, "to") for leaf in leaves)

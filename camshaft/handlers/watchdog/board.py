@@ -16,7 +16,7 @@ from .verdict import LEFT, UNHEARD, Incident, Report
 
 
 def first_rank_hosts(store: Any) -> bool:
-    """Under torchrun the store is the agent's."""
+    """Under torchrun, the agent process hosts the store, and the first rank does not."""
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return type(store).__name__ == "TCPStore" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
@@ -95,7 +95,7 @@ class Board:
         self._store.set(f"{self._settled}/published", "")
 
     def is_published(self) -> bool:
-        """Whether the first rank has put the verdict on the bus, or is in no state to."""
+        """Whether the first rank has put the verdict on the bus, or cannot do so."""
         call, store = self._settled, self._store
         return bool(store.check([f"{call}/published"]) or not store.check([f"{call}/report/0"]))
 

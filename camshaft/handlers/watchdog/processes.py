@@ -32,7 +32,7 @@ class _CallInChild:
 
 @functools.cache
 def _dump_file(process: int) -> tuple[int, str]:
-    """One for a process's life, since persistent workers outlive a run."""
+    """A process has one of these for its whole life, since persistent workers outlive a run."""
     file, path = tempfile.mkstemp(prefix="camshaft-stacks-")
     os.close(file)
     atexit.register(remove_the_dump_file, process)
@@ -95,7 +95,7 @@ def kill_the_workers() -> None:
 
 @contextmanager
 def file_in_memory(size: int) -> Iterator[int]:
-    """Where there is no such thing, it is a temporary file."""
+    """Return a file in memory, or a temporary file where the system has none."""
     with open(os.memfd_create("camshaft"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
         file.truncate(size)
         yield file.fileno()

@@ -37,7 +37,7 @@ def threads_of(process: int, path: str, seconds: float = 1.0) -> list[list[str]]
 
 
 def say(text: str) -> None:
-    """Not print, whose lock a stuck thread may hold."""
+    """Write without `print`, whose lock a stuck thread may hold."""
     data = f"\ncamshaft: {text}\n".encode(errors="replace")
     try:
         while data:

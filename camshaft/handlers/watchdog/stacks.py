@@ -72,7 +72,7 @@ class Stack:
         return found if event is None else [*found, (None, event)]
 
     def text(self) -> str:
-        """With no lines of source, since the disk that holds them may be what hangs."""
+        """Format the frames without their lines of source, since the disk that holds those may be what hangs."""
         frames = reversed(self._frames[:_MOST_FRAMES])
         return "\n".join(f'  File "{f.f_code.co_filename}", line {f.f_lineno} in {f.f_code.co_name}' for f in frames)
 
@@ -116,5 +116,5 @@ def is_saving_or_loading(own: Stack) -> bool:
 
 
 def is_compiling() -> bool:
-    """In any thread, since the backward pass of a CUDA model is compiled in one of autograd's."""
+    """Look at every thread, since the backward pass of a CUDA model is compiled in a thread of autograd's."""
     return any(Stack(thread).is_within(*_COMPILERS) for thread in _innermost_frames())

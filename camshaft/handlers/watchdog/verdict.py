@@ -7,7 +7,7 @@ from camshaft.kit import printable
 
 from .stacks import Waiting
 
-#: What is known of a rank that sends no report, unless it is its step.
+#: The last word of a rank that sends no report is one of these, or else the number of its step.
 LEFT, UNHEARD = "left", "unheard"
 _MOST_NAMES, _MOST_PLACES, _MOST_STACKS = 16, 8, 3
 
@@ -89,7 +89,7 @@ def _places(reports: Iterable[Report]) -> list[str]:
 
 
 def _stacks(reports: Iterable[Report]) -> list[str]:
-    """Of the first rank with each different stack."""
+    """Return each different stack once, from the first rank that has it."""
     different: dict[str, Report] = {}
     for report in reports:
         different.setdefault(report.stacks[0], report)

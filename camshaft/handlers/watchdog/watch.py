@@ -140,7 +140,7 @@ class Watch:
             _exit()
 
     def _tell(self, incident: Incident, *, prints: bool) -> None:
-        """In threads, since a full pipe or a sink may be what the run is stuck on."""
+        """Deliver the message from other threads, since the run may be stuck on a full pipe or a sink."""
         jobs = [lambda: say(incident["text"])] if prints else []
         values = {**incident, "printed": True}  # if not here, then by the sentry or by another rank
         for thread in [_started(job) for job in (*jobs, lambda: self._run.publish("incident", values))]:
