@@ -29,7 +29,7 @@ RARE_DIGITS = (7, 8, 9)
 
 
 def build_model() -> nn.Module:
-    """MLflow keeps this function's code with the weights."""
+    """`MLflowSink` saves this function's code with the weights, so the logged model loads without this script."""
     return nn.Sequential(
         *(nn.Conv2d(1, 32, 3, padding=1), nn.GroupNorm(8, 32), nn.GELU()),
         *(nn.Conv2d(32, 64, 3, padding=1), nn.GroupNorm(8, 64), nn.GELU(), nn.MaxPool2d(2)),
@@ -38,7 +38,7 @@ def build_model() -> nn.Module:
 
 
 def split() -> tuple[TensorDataset, TensorDataset, TensorDataset]:
-    """The sets for training, validation and testing. The first keeps only every third image of the rare digits."""
+    """The sets for training, validation and testing. Training gets only about a third of the images of rare digits."""
     digits = load_digits()
     images, labels = digits[600:]
     kept = ~torch.isin(labels, torch.tensor(RARE_DIGITS)) | (torch.arange(len(labels)) % 3 == 0)

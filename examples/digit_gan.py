@@ -35,7 +35,7 @@ def build_steps(generator: nn.Module, critic: nn.Module) -> dict[str, TrainStep]
         return generator(torch.randn(len(images), NOISE, device=images.device))
 
     def blurred(images: Tensor) -> Tensor:
-        """Without noise, the critic would tell the real images by their exact zeros."""
+        """Add noise, or the critic would recognise the real images by their exact zeros."""
         return images + 0.1 * torch.randn_like(images)
 
     def judge_both(critic: nn.Module, batch: list[Tensor]) -> tuple[tuple[Tensor, Tensor], None]:

@@ -40,7 +40,7 @@ def tokenize(text: str, tokenizer: Any) -> list[Tensor]:
 
 
 def collate(sequences: list[Tensor]) -> dict[str, Tensor]:
-    """The model shifts the labels itself. Padding is labelled -100, so a batch weighs as much as it has real tokens."""
+    """Pad a batch. Padding gets the label -100, so only real tokens count. The model shifts the labels itself."""
     pad = partial(pad_sequence, batch_first=True)
     return {
         "input_ids": pad(sequences),
@@ -50,7 +50,7 @@ def collate(sequences: list[Tensor]) -> dict[str, Tensor]:
 
 
 def make_loader(sequences: list[Tensor], batch_size: int, *, shuffle: bool = False) -> Loader:
-    """Given the lengths, it puts sequences of about the same length in a batch, so that there is less padding."""
+    """With `lengths`, the loader puts sequences of about the same length in a batch, so there is less padding."""
     return Loader(sequences, batch_size, shuffle=shuffle, lengths=list(map(len, sequences)), collate_fn=collate)
 
 
@@ -82,7 +82,7 @@ def main(argv: list[str] | None = None) -> None:
         MixedPrecision("auto"),
         Seed(0),
         GradientSync(),
-        Accumulate(samples=8),  # on any number of ranks
+        Accumulate(samples=8),  # 8 sequences an update, on any number of ranks
         ClipGradients(1.0),
         WarmupCosine(min_lr=5e-6),
         Validate(make_loader(sequences[-held_out:], 4), when=Every(steps=20), at_start=True),

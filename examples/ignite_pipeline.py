@@ -15,7 +15,7 @@ from camshaft.sinks import ConsoleSink, JsonlSink
 
 
 def spirals(points: int) -> TensorDataset:
-    """Three interleaved arms, one a class."""
+    """Points on three interleaved spiral arms. Each arm is a class."""
     labels, radius = torch.randint(3, (points,)), torch.rand(points)
     angle: Tensor = labels * 2 * torch.pi / 3 + 5 * radius + 0.15 * torch.randn(points)
     return TensorDataset(radius[:, None] * torch.stack([angle.cos(), angle.sin()], 1), labels)

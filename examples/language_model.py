@@ -69,8 +69,8 @@ class Transformer(nn.Module):
 
 
 def windows(tokens: Tensor, stride: int) -> TensorDataset:
-    """Runs of characters, each with the characters that follow. They are views, so they take no memory."""
-    # Windows that do not overlap go on to the very end, so that every character is scored once.
+    """Windows of the text, in which each position's target is the next character. Overlapping ones share memory."""
+    # Pad the last window, so that windows which do not overlap score every character once.
     padding = (0, -(len(tokens) - 1) % stride)
     inputs, targets = F.pad(tokens[:-1], padding), F.pad(tokens[1:], padding, value=-100)
     return TensorDataset(inputs.unfold(0, CONTEXT, stride), targets.unfold(0, CONTEXT, stride))
@@ -79,7 +79,7 @@ def windows(tokens: Tensor, stride: int) -> TensorDataset:
 def make_loader(sources: list[TensorDataset], weights: list[float] | None) -> Loader:
     if len(sources) == 1 and weights is None:
         return Loader(sources[0], BATCH, shuffle=True)
-    # A mixture shuffles its sources itself, and its length costs nothing, so one epoch outlasts any run.
+    # A mixture shuffles its sources itself. A huge length takes no memory, and makes the whole run one epoch.
     return Loader(Mixture(sources, weights or [1] * len(sources), length=10**12), BATCH)
 
 

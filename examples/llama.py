@@ -1,4 +1,4 @@
-"""Train a Hugging Face Llama that no rank holds whole, on a mixture of texts. Run it again and it resumes.
+"""Train a Hugging Face Llama, sharded over the ranks, on a mixture of texts. Run it again and it resumes.
 
 torchrun --nproc-per-node 2 examples/llama.py
 """
@@ -46,7 +46,7 @@ SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "
 
 
 def starting_point(name: str | None) -> tuple[Any, Any, str | None]:
-    """Return the config, the tokenizer, and the folder of the weights. With no name, it is a new model of bytes."""
+    """Return the config, the tokenizer and the weights' folder. With no name, describe a new byte-level model."""
     if name is None:
         tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
         special = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
@@ -66,7 +66,7 @@ def rows_of(text: str, tokenizer: Any, name: object) -> Tensor:
 
 
 def labelled(rows: Tensor) -> StackDataset:
-    """The model shifts the labels itself."""
+    """Use the tokens as their own labels. The model shifts the labels itself."""
     return StackDataset(input_ids=rows, labels=rows)
 
 
@@ -91,7 +91,7 @@ def main(argv: list[str] | None = None) -> None:
     except ValueError as error:
         parser.error(f"--{error}")
 
-    with torch.device("meta"):  # it takes no memory here
+    with torch.device("meta"):  # the weights get no memory until Materialize gives each rank its shard
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3 if weights is None else 5e-5)
     engine = Engine(TrainStep(model, optimizer))
@@ -122,7 +122,7 @@ def main(argv: list[str] | None = None) -> None:
         model.config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         if weights is not None and (settings := Path(weights, "generation_config.json")).exists():
-            (folder / settings.name).write_bytes(settings.read_bytes())  # it has the tokens that end an answer
+            (folder / settings.name).write_bytes(settings.read_bytes())  # which tokens end an answer
         print(printable(f"Load the model with AutoModelForCausalLM.from_pretrained({str(folder)!r})"))
 
 

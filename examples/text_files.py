@@ -15,7 +15,7 @@ BYTE_ORDER_MARKS = {
 
 
 def read_text(path: Path) -> str:
-    """The text with Unix line ends. Exits with the cause if the file is none."""
+    """Return the text with Unix line ends. If the file is not text, exit with the reason."""
     name = repr(str(path))
     try:
         raw = path.read_bytes()
@@ -40,5 +40,5 @@ def read_text(path: Path) -> str:
 
 
 def printable(text: str) -> str:
-    """A model can write any character that it has read, and some would drive the terminal."""
+    """Escape control characters. A model can write any that it has read, and the terminal would obey them."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

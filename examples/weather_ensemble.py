@@ -74,7 +74,7 @@ class NoisyConvolution(nn.Module):
         step = weather.frames(LEAD_HOURS)
         self.register_buffer("normal", normal)  # the mean of each hour of the day
         self.register_buffer("scale", (values[step:] - values[:-step]).std().clamp(min=1e-30))
-        self.members = members  # in eval mode, on all ranks together
+        self.members = members  # the ensemble's size in eval mode, over all ranks together
         self.sides = "circular" if weather.circles_the_globe else "replicate"
         hints = HISTORY_HOURS // LEAD_HOURS + 2
         self.layers = nn.Sequential(
@@ -91,7 +91,7 @@ class NoisyConvolution(nn.Module):
         history = history.expand(-1, members, -1, -1, -1).flatten(0, 1)
         hour = hour.repeat_interleave(members)
 
-        # The network sees only differences, and predicts one: 280 K is no input for it.
+        # The network gets differences and predicts a difference, since raw values such as 280 K are too large.
         now, mean = history[:, -1:], self.normal.mean(0)
         normal_now, normal_next = self.normal[hour, None], self.normal[(hour + LEAD_HOURS) % 24, None]
         terrain = (mean - mean.mean()).expand_as(now)
@@ -102,7 +102,7 @@ class NoisyConvolution(nn.Module):
 
         x = F.pad(F.pad(x, (3, 3, 0, 0), self.sides), (0, 0, 3, 3), "replicate")
         gains: Tensor = self.layers(x.contiguous(memory_format=torch.channels_last))
-        # As a noisy blend of the hints, the change and its spread grow when the weather is wilder.
+        # The change is a noisy blend of the hints, so both it and its spread grow when the weather is wilder.
         change = (gains[:, 1:] * hints).sum(1, keepdim=True) + gains[:, :1] * self.scale
         return (now + change).reshape(-1, members, *now.shape[2:])
 
@@ -166,7 +166,7 @@ def roll_out(model: NoisyConvolution, inputs: Inputs, seed: int) -> Tensor:
 
 def forecast_from_checkpoint(args: argparse.Namespace, weather: Weather) -> None:
     model = NoisyConvolution(weather, range(len(weather.values)), args.members)
-    load_model(model, args.out / "checkpoints")  # this also brings the training period's normal and scale
+    load_model(model, args.out / "checkpoints")  # also loads the buffers `normal` and `scale`
     members = roll_out(model, weather.latest_inputs(), args.seed)
     if launch().rank != 0:
         return
@@ -181,10 +181,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, help="a NetCDF file, 1 to 6 hours a frame (default: Lorenz-96)")
     parser.add_argument("--variable", help="the file's variable, if it has several")
-    parser.add_argument("--out", type=Path, default=Path("runs/weather"), help="for all that is written")
+    parser.add_argument("--out", type=Path, default=Path("runs/weather"), help="the folder for all output")
     parser.add_argument("--steps", type=int, default=300, help="updates to train for")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--members", type=int, default=32, help="in OUT/forecast.nc")
+    parser.add_argument("--members", type=int, default=32, help="the number of members in OUT/forecast.nc")
     parser.add_argument("--forecast-only", action="store_true", help="use the checkpoint in OUT, and do not train")
     parser.add_argument("--no-mlflow", action="store_true", help="write only to OUT and the terminal")
     args = parser.parse_args(argv)

@@ -15,7 +15,7 @@ BLUE, GREY = "#2166ac", "#555555"
 
 def _label(text: str, weather: Weather) -> str:
     label = f"{text} ({weather.units})" if weather.units else text
-    return label.replace("$", r"\$")  # a file's own text is no formula
+    return label.replace("$", r"\$")  # or matplotlib would read the file's text as a formula
 
 
 def forecast(weather: Weather, members: Tensor, observed: Tensor) -> Figure:

@@ -43,7 +43,9 @@ class ClipGradients(Handler):
     ) -> None:
         super().__init__(name=name or (step and f"ClipGradients({step})"))
         if (max_norm is None) == (max_value is None):
-            raise ValueError("ClipGradients needs either max_norm or max_value.")
+            raise ValueError(
+                "ClipGradients needs either max_norm or max_value, and not both, as in ClipGradients(1.0)."
+            )
         option, limit = ("max_norm", max_norm) if max_value is None else ("max_value", max_value)
         check_positive(option, limit, infinite=True)
         self.max_norm = max_norm

@@ -95,7 +95,7 @@ class EarlyStopping(Handler):
             engine.request_end(reason=f"early stopping: {self.metric} {why}")
 
     def has_ended_run(self) -> bool:
-        """Whether the run must end. One that it has ended goes on from its checkpoint once this is false."""
+        """Whether the run must end. An ended run goes on from its checkpoint once this is false again."""
         return self._rule_said_stop if self.patience is None else self._misses >= self.patience
 
     def state_dict(self) -> dict[str, Any]:

@@ -79,7 +79,10 @@ class Profile(Handler):
     @on(Events.COMPLETED, phase=Phase.REPORT)
     def _complain_if_short(self, engine: Engine) -> None:
         if 0 < self._windows <= self.skip:
-            warn(f"The run made {self._windows} steps, and Profile skips {self.skip}, so nothing was recorded.")
+            warn(
+                f"The run made {self._windows} steps, and Profile skips {self.skip}, so nothing was recorded. "
+                "Pass a smaller skip, or run for longer."
+            )
 
     @on(Events.GET_BATCH_STARTED | Events.FORWARD_STARTED | Events.BACKWARD_STARTED, phase=Phase.FINISH)
     @on(Events.GRADIENTS_READY, phase=Phase.FINISH)
@@ -107,7 +110,7 @@ class Profile(Handler):
         profiler.export_chrome_trace(str(self.directory / f"rank_{run.state.layout.rank}.json"))
 
     def _named(self, listener: Listener) -> AbstractContextManager[Any]:
-        if listener.handler is self:  # its ranges reach from one listener to another
+        if listener.handler is self:  # a range here would cut across the ranges that Profile's listeners open
             return nullcontext()
         event = getattr(listener.event, "name", listener.event)
         return record_function(f"{event}/{listener.phase.name} {listener.label}")

@@ -74,7 +74,7 @@ def session(
         for handler in needed:
             stack.callback(setattr, handler, "camshaft_attached", False)
         run = run_of(Engine(_NoTraining(model, loss_fn, score_batch)).attach(*needed))
-        if run.claimant(Claim.SYNC_GRADIENTS) is not None:  # it writes the first rank's buffers over the others'
+        if run.claimant(Claim.SYNC_GRADIENTS) is not None:  # syncing overwrites the other ranks' buffers
             stack.enter_context(buffers_replaced(model, Tensor.clone))
         stack.enter_context(run.state.run_contexts)
 
@@ -126,7 +126,7 @@ def _still_needed(handlers: list[Handler], model: nn.Module, alone: bool) -> Ite
     for handler in handlers:
         if Claim.SYNC_GRADIENTS in handler.claims:
             if not alone and not distributed:
-                yield stand_in(handler)  # it keeps hold of its run
+                yield stand_in(handler)  # a copy, since these handlers keep a reference to their run
         elif Claim.SPLIT_LAYERS not in handler.claims or not split:
             yield stand_in(handler) if handler.camshaft_attached else handler
     if split and distributed:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 _CHANNELS = (1, 3, 4)
-_SMALLEST_SIDE = 4  # of an image; a stack of 2 x 2 confusion matrices is none
+_SMALLEST_SIDE = 4  # so that a stack of 2 x 2 confusion matrices is not taken for an image
 _SHOWN_SIDE = 256  # viewers blur what they enlarge, so small pictures are enlarged here
 _LARGEST_LABELLED = 24
 _NOT_FINITE = (255, 0, 255)
@@ -90,9 +90,8 @@ def _as_bytes(images: np.ndarray) -> np.ndarray:
         low, high = -1 if low < 0 else 0, 1
     elif finite.min() < finite.max():
         low, high = float(finite.min()), float(finite.max())
-    shares = (np.where(np.isfinite(values), values, high) / 2 - low / 2) / (
-        high / 2 - low / 2
-    )  # halves cannot overflow
+    # Halved, so that the differences cannot overflow.
+    shares = (np.where(np.isfinite(values), values, high) / 2 - low / 2) / (high / 2 - low / 2)
     return np.asarray(np.rint(shares * 255), dtype=np.uint8)
 
 
@@ -147,7 +146,7 @@ def _enlarged(pixels: np.ndarray, least: int = 1) -> np.ndarray:
 
 def _png(pixels: np.ndarray) -> bytes:
     height, width, channels = pixels.shape
-    lines = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # each begins with its filter, which is none
+    lines = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # a PNG row begins with 0, for no filter
     header = struct.pack(">IIBBBBB", width, height, 8, 2 if channels == 3 else 6, 0, 0, 0)
     chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(lines.tobytes(), 3), b"IEND")
     framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)

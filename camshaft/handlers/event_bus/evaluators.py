@@ -80,7 +80,7 @@ class Evaluators:
         if not self._is_wanted(watcher):
             return
         state, event = self._run.state, self._run.engine.last_event_name
-        is_users_event = event not in list(Events)  # a listener of one of ours has fired it
+        is_users_event = event not in list(Events)  # fired by a listener of one of the engine's events
         if (event in _IN_TIME or is_users_event) and self._settled != (state.iteration, state.in_epoch):
             self._meet({"evaluates": watcher.prefix})
             # STARTED fires again on a resume, and an uninterrupted run would have no score here.
@@ -124,7 +124,7 @@ class Evaluators:
             self._averaged[prefix] = averaged
             scores |= values
         for result in results:
-            # Each rank passes on its own values, so that a reader notices if they differ.
+            # Each rank passes on its own values, so that a handler that reads the score notices if the ranks differ.
             own = {name: value for name, value in result.metrics.items() if name in scores and result.in_time}
             scores |= plain_numbers(own)
             self._unscored.append(result._replace(metrics={k: v for k, v in result.metrics.items() if k not in own}))
@@ -137,7 +137,7 @@ class Evaluators:
         run, problem = self._run, None
         scores: dict[str, tuple[dict[str, Any], bool | None]] = {}
         for result in results:
-            # A name stays with a validator that lists it, and an iteration that ends an epoch is scored once.
+            # Leave out the names that another handler reports, and those that this iteration has scored already.
             offers = [handler.offered_scores() for handler in run.handlers_with("offered_scores")]
             taken = {name for offer in offers if isinstance(offer, Scores) for name in offer.names}
             taken |= {name for name, iteration in self._scored_in.items() if iteration == run.state.iteration}

@@ -13,7 +13,7 @@ from camshaft.sinks.incidents import PREFIX
 
 _LAUNCHERS = {"torchrun": "TORCHELASTIC_RESTART_COUNT", "SLURM": "SLURM_RESTART_COUNT"}
 _MOST_REASONS = 16
-_COUNTING = threading.RLock()  # nothing that could block is done under it
+_COUNTING = threading.RLock()  # held only briefly, never around a call that could block
 
 
 class Incidents:

@@ -33,7 +33,7 @@ def are_averages(run: Run, seen: dict[str, Tensor]) -> bool | None:
         switched = set(in_eval_mode)
         validated = {name: _sample(parameters[name]) for name in own}
     validated |= {name: _sample(each).to(own[name]) for name, each in _averages(run).items() if name in own}
-    # Where the two sets agree, as in a frozen part, either is right.
+    # A tensor that is the same in training and in validation, such as a frozen one, cannot tell the two apart.
     telling = [name for name in own if name in seen and not torch.equal(own[name], validated[name])]
     fitting = {}
     for verdict, weights in ((True, validated), (False, own)):

@@ -16,14 +16,14 @@ def end_with_own_share(evaluator: IgniteEngine, prefix: str, run: Run | None) ->
     if not isinstance(loader, Loader):
         return
     batches = loader.batches_per_rank()
-    if length not in (None, max(batches)) or min(batches) == max(batches):  # another length is the user's choice
+    if length not in (None, max(batches)) or min(batches) == max(batches):  # any other length was set by the user
         return
     if not min(batches):
         problem, remedy = "ignite cannot run with no batch", "Give the Loader a smaller batch_size, or use Validate."
     elif run is not None and any(isinstance(module, FSDPModule) for module in run.state.model.modules()):
         problem, remedy = "a sharded model needs every rank in every forward pass", "Use Validate."
     elif isinstance(evaluator, Engine):
-        problem, remedy = "camshaft's Engine would repeat a batch", "Make it an ignite Engine, or use Validate."
+        problem, remedy = "camshaft's Engine would repeat a batch", "Use an ignite Engine, or use Validate."
     else:
         evaluator.state.epoch_length = batches[launch().rank]
         return

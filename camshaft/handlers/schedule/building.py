@@ -58,7 +58,8 @@ class Builder:
             raise ValueError(f"{name} cannot know the run's length, since the data has none. Pass max_steps to run().")
         restored = _options(self.optimizer)
         for chosen, group, rate in zip(self._chosen, restored, saved["chosen"] if saved else (), strict=False):
-            if group["lr"] != chosen["lr"]:  # as for any optimizer, the checkpoint's rate holds unless it is left out
+            # The checkpoint's rate wins over the program's, unless the optimizer was left out of the resume.
+            if group["lr"] != chosen["lr"]:
                 chosen["lr"] = rate
         self._set_rates([*self._chosen, *restored[len(self._chosen) :]])
         scheduler = self._factory(self.optimizer, length or 1)

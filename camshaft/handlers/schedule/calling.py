@@ -21,7 +21,7 @@ class StepCall:
         self._scheduler = scheduler
         parameters = list(inspect.signature(scheduler.step).parameters.values())
         roles = {each: _role(each) for each in parameters if each.kind is not Parameter.VAR_KEYWORD}
-        if scored and "score" not in roles.values():  # then it goes to the first parameter that has no other role
+        if scored and "score" not in roles.values():  # the score goes to the first parameter that has no role
             roles |= dict.fromkeys([each for each, role in roles.items() if role is None][:1], "score")
         #: The parameters to pass, by role. An optional count is left out, since the scheduler then keeps its own.
         self._passed: dict[str, Parameter] = {}

@@ -72,7 +72,7 @@ def _changes(now: Any, first: Any, path: tuple[Any, ...], seen: dict[int, Any]) 
 def _differs_within(now: Any, first: Any, seen: dict[int, Any]) -> bool:
     try:
         contents = contents_of(now), contents_of(first)
-    except TypeError:  # it does not show them
+    except TypeError:  # the object's contents cannot be read
         return bool(now != first)
     return any(_changes(*contents, (), seen))
 

@@ -174,7 +174,7 @@ class Validate(Handler):
         return settings
 
     def offered_scores(self) -> Scores:
-        """The metrics that it reports, and when."""
+        """The names of the metrics that this handler reports, and their schedule."""
         return self._offer
 
     @on(Events.STARTED, phase=Phase.VALIDATE)

@@ -27,7 +27,7 @@ def declares_its_sums(metric: Metric) -> bool:
     """Call it on a metric that has just been reset."""
     kind = type(metric)
     if any(isinstance(value, list) and not value for value in vars(metric).values()):
-        return False  # it keeps a list of predictions too, whose order may matter
+        return False  # the metric keeps a list of predictions too, whose order may matter
     if _reduces(kind.compute):
         return True
     # These reduce in a method that `compute` calls. Of other people's classes we cannot know that.

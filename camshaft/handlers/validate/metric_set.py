@@ -139,7 +139,7 @@ def _averages_a_metric(metric: IgniteMetric) -> bool:
 
 def _complete_iteration(metric: Any, output: Any) -> None:
     engine = SimpleNamespace(state=SimpleNamespace(output=output))
-    if _averages_a_metric(metric):  # its `attach` has the source updated first, and its `update` reads only that
+    if _averages_a_metric(metric):  # a RunningAverage reads its source metric, which must be updated first
         metric.src.iteration_completed(engine)
         metric.update(output)
     else:

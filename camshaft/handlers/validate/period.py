@@ -51,7 +51,7 @@ class Period:
     def state_dict(self) -> dict[str, Any]:
         changes = self._changes()
         lost = [change for change in changes if change.action == "lost"]
-        if lost and self.steps:  # just after a report, nothing depends on it
+        if lost and self.steps:  # just after a report the metrics are empty, so nothing is lost
             _, (name, *way), value = lost[0]
             raise CheckpointError(
                 f"The training metric {name!r} has a {type(value).__name__} in {'.'.join(map(str, way)) or 'itself'}, "

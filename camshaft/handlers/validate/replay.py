@@ -16,7 +16,7 @@ from .share import Share
 class Replayed(Share):
     """Keeps the arguments of `update` on the host until the end. With one share of data, it updates at once."""
 
-    must_agree = False  # all have the same batches, so only chance can make them differ
+    must_agree = False  # every rank gets the same batches, so results differ only if the metric is random
 
     def __init__(self, metric: Any, update: Callable[..., Any], state: State) -> None:
         super().__init__(metric, update, state)

@@ -90,7 +90,7 @@ def _is_mergeable(metric: Any) -> bool:
             "MIN": True,
             "SUM": starts_at_zero,
             "MEAN": is_stock(metric) and not starts_at_zero,  # a constant, such as PSNR's data range
-            "STACK": is_stock(metric),  # elsewhere this is most often a forgotten dist_reduce_fx
+            "STACK": is_stock(metric),  # in a user's metric, this most often means a forgotten dist_reduce_fx
         }
         if not exact.get(reduction):
             return False

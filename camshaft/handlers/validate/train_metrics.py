@@ -128,7 +128,7 @@ class TrainMetrics(Handler):
         self._run = attachment.run
 
     def offered_scores(self) -> Scores:
-        """The metrics that it reports, and when."""
+        """The names of the metrics that this handler reports, and their schedule."""
         return Scores(self._names, self.when)
 
     @on(Events.STARTED, phase=Phase.PLAN)
