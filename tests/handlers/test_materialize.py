@@ -358,7 +358,7 @@ def test_zeros_that_cannot_be_taken_back_are_reported():
         def view(self, engine):
             views.extend(model.up.weight)
 
-    with pytest.raises(CheckpointError, match="Build it again"):
+    with pytest.raises(CheckpointError, match="Build the model again"):
         engine_of(model, Materialize(weights="missing.safetensors"), Viewer()).run(BATCHES)
 
 
