@@ -101,7 +101,9 @@ def adopt(
     step = controller.step
     if not isinstance(step, AdoptedStep):
         if model not in (None, step.model):
-            raise ValueError("This engine runs a TrainStep, which has its own model. Call adopt(trainer) alone.")
+            raise ValueError(
+                "This engine runs a TrainStep, which has its own model. Call adopt(trainer) with no model."
+            )
         return trainer
     if model is None or optimizer is None:
         raise ValueError("adopt needs to be told what the step trains: adopt(trainer, model=..., optimizer=...).")

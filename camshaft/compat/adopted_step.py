@@ -64,7 +64,7 @@ class AdoptedStep(Step):
         if not window.is_open:
             return None
         self._refuse_unusable_gradients(optimizer, closure=any(args[1:]) or kwargs.get("closure") is not None)
-        if self._offered:  # what a listener decided of another optimizer's gradients does not hold for these
+        if self._offered:  # a skip of the previous optimizer's update does not apply to this optimizer
             window.skipped = self._skipped_beforehand
         controller.agree(totals=True, point=len(Phase) + state.optimizers.index(optimizer))
         window.optimizers, self._skipped_beforehand, self._offered = [optimizer], window.skipped, True
@@ -130,7 +130,7 @@ class AdoptedStep(Step):
                 )
             window.skipped = window.skipped or "the optimizer did not step"
             keeper.close(applied=False)
-        else:  # it accumulates by itself, and nothing tells how many steps that makes
+        else:  # the step function accumulates by itself, so the number of steps cannot be foreseen
             state.total_steps = state.max_steps
 
 

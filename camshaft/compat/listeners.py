@@ -134,7 +134,7 @@ class Listeners:
                 function(args[0]())
             else:
                 _call(entry, *event_args, **event_kwargs)
-        if ours:  # these fire within ignite's, whose later listeners may read this
+        if ours:  # our events fire within ignite's, whose later listeners may read the last event's name
             engine.last_event_name = outer
 
     def calls(self, event: Any, phases: range | None = None) -> Iterator[tuple[Listener, Callable[[], None]]]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def entering_again(controller: Controller) -> Iterator[None]:
-    """Listeners may set up what no checkpoint holds. What they do to saved state, they did the first time too."""
+    """Let listeners set up what no checkpoint holds, but undo their changes to saved state, which has them already."""
     listeners, state = controller.listeners.of(Events.EPOCH_STARTED), controller.state
     holders = [each.handler for each in listeners]
     holders += [controller.step, *controller.needs.extra.values()] if listeners else []

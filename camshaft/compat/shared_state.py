@@ -33,7 +33,7 @@ class _EngineState(State):
 
 
 class _Ours:
-    """An attribute of ours on `engine.state`. It has no `__set__`, so the user's own value goes first."""
+    """An attribute of ours on `engine.state`. It has no `__set__`, so a value of the user's hides it."""
 
     def __init__(self, name: str) -> None:
         self._name = name

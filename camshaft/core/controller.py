@@ -75,8 +75,9 @@ class Controller:
         self.listeners.keep_in_phase_order()
         for event, phase, method in (
             (Events.STARTED, Phase.PARTITION, self._join),
-            (Events.STARTED, Phase.SEED, self._start_training),  # a checkpoint may not hold an optimizer's mode,
-            (Events.STARTED, Phase.PLAN, self._start_training),  # or may hold eval mode
+            # Before and after a restore, since a checkpoint may lack an optimizer's mode, or may hold eval mode.
+            (Events.STARTED, Phase.SEED, self._start_training),
+            (Events.STARTED, Phase.PLAN, self._start_training),
             (Events.STARTED, Phase.PLAN, self._warn_of_slips),
             *self.epochs.listeners(),
             (Events.GRADIENTS_READY, Phase.NORMALIZE, self.keeper.normalize),
@@ -146,7 +147,7 @@ class Controller:
         return TERMINATE in self.agreement.agreed
 
     def agree(self, *, totals: bool = False, point: int = -1) -> None:
-        """Collective. `totals` adds up the window's counts, and `point` names the place in the code."""
+        """Exchange requests with all ranks. `totals` adds up the window's counts, and `point` names the caller."""
         layout, window = self.state.layout, self.keeper.window
         if layout.world_size == 1:
             (count, samples, more, seconds), copies = self._own_numbers(totals), 1
@@ -213,8 +214,8 @@ class Controller:
             warn_of_eval_mode(self.state.model)
         if self._half_trained and not self.state.resumed:
             warn(
-                "The last run failed, and this one starts its counters and schedules over, but the model keeps the "
-                "weights that it had reached. To resume after a failure, attach a Checkpoint."
+                "The last run failed, so the counters and schedules start over, but the model keeps the weights "
+                "that it had reached. To resume after a failure, save checkpoints of the run."
             )
 
     def _settle_iteration(self, engine: IgniteEngine) -> None:

@@ -1,4 +1,4 @@
-"""The loop. It emits events and knows no feature."""
+"""The training loop. It fires events, and leaves every feature to handlers."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -64,7 +64,7 @@ class Engine(EngineWithRefusals):
         self._controller.request_stop(reason=reason)
 
     def request_end(self, *, reason: str = "an end was requested") -> None:
-        """End the run on all ranks after the current window. With a `Checkpoint`, running again trains nothing.
+        """End the run on all ranks after the current window. Resuming from its checkpoint trains nothing.
 
         Args:
             reason: The text that `state.stop_reason` and the sinks show.
@@ -107,8 +107,8 @@ class Engine(EngineWithRefusals):
         Raises:
             ValueError: The data is missing or empty, or a limit is not a positive integer.
             TypeError: The data cannot be iterated.
-            RuntimeError: The engine is running already, or `max_steps` is the only limit and whole epochs
-                of 1,000 batches in all have made no update.
+            RuntimeError: The engine is running already, or it would never end: `max_steps` is the only limit,
+                and whole epochs, of 1,000 batches or more together, have passed without an update.
         """
         limits = {"max_epochs": max_epochs, "max_iters": max_iters, "max_steps": max_steps}
         _check_arguments(data, epoch_length, limits)
@@ -190,6 +190,6 @@ def _check_arguments(data: Any, epoch_length: int | None, limits: dict[str, int 
     for option, value in {**limits, "epoch_length": epoch_length}.items():
         check_integer(option, value, optional=True)
     if data is None and epoch_length is None:
-        raise ValueError("run needs data, or else an epoch_length.")
+        raise ValueError("run needs data. To run with None as every batch, give an epoch_length.")
     if data is not None and not hasattr(data, "__iter__") and not hasattr(data, "__getitem__"):
         raise TypeError(f"data must be something to iterate, such as a DataLoader, not a {type(data).__name__}.")

@@ -93,7 +93,7 @@ class Epochs:
             self.feed.skip_to(*follow_counters(state, self.feed))
             self._known, self.random = (state.epoch, state.iteration), None
         elif self.earlier_feed is None and self.position is None:
-            self.feed.skip_to(state.epoch, 0)  # an epoch that starts again has its own order, not the first one's
+            self.feed.skip_to(state.epoch, 0)  # so that the data is in this epoch's order, not in the first epoch's
         else:
             self.feed = self.feed.carry_on(self.earlier_feed, self.position)
         self.earlier_feed, self.position, self._reading = self.feed, None, True
@@ -112,7 +112,7 @@ class Epochs:
             randomness.restore(self.random, state.device)
         self._controller.agree()
         if self._controller.goes_on() and state.in_epoch:
-            state.epoch -= 1  # both loops count it again as they go back into it
+            state.epoch -= 1  # either loop adds 1 as it enters the epoch again
 
     def _open_epoch(self, engine: IgniteEngine) -> None:
         self.reentry.close()
@@ -130,16 +130,16 @@ class Epochs:
         if self.feed.is_open_stream:
             self._controller.agree()
         if self.feed.length == 0:
-            raise ValueError("The data is empty: it gives no batch. Check its source, and whether drop_last drops all.")
+            raise ValueError("The data is empty: it gives no batch. With drop_last, it needs at least one full batch.")
         if self.feed.length not in (None, self._state.epoch_length) and not self.feed.done:
-            self._state.epoch_length = self.feed.length  # its sampler has packed the batches anew
+            self._state.epoch_length = self.feed.length  # the sampler makes another number of batches this epoch
             self._state.total_steps = total_steps(self._state, self.feed)
         self._state.last_in_epoch = self.feed.at_end
         if self._state.last_in_epoch:
             self.reentry.enter_context(tolerating_empty_metrics(self._controller))
 
     def next_batch(self) -> Any:
-        ignites = self._controller.engine.state  # quicker to reach than through ours
+        ignites = self._controller.engine.state  # ignite's attributes are quicker to reach on its own state
         ignites.batch = ignites.output = None
         if not (window := self._keeper.window).is_open:
             left = ignites.max_iters and ignites.max_iters - ignites.iteration
@@ -159,7 +159,7 @@ class Epochs:
         self._keeper.add_batch(last=state.last_in_epoch or iteration == state.max_iters)
         if (state.step == 0 or "samples" in self._controller.needs.data) and not feed.filler:
             self._keeper.own_samples += batch_size(batch) or 1
-        # A stream's end matters now only if it cuts the window short; otherwise it rides with the update.
+        # A stream's end could cut this window short. If the window closes anyway, the update's agreement tells of it.
         if feed.is_open_stream and (not window.closes or state.layout.world_size == 1):
             self._controller.agree()
             window.closes = window.closes or state.last_in_epoch

@@ -14,7 +14,7 @@ _SKIP, _NEW_LISTENERS = "camshaft: skip", "camshaft: new listeners"
 
 
 class Skips:
-    """`window.skip()` on one of several ranks is only a wish, until an agreement has carried it to all.
+    """`window.skip()` on one of several ranks takes effect only once an agreement has told all ranks of it.
 
     A listener may skip on its own rank alone unless it is marked `same_on_all_ranks`, so the ranks
     agree after each unmarked listener. Where ranks have different listeners, they cannot pair them
@@ -32,7 +32,7 @@ class Skips:
         return [[each.phase.position, each.label] for each in listeners if not each.same_on_all_ranks]
 
     def ask(self) -> None:
-        """Before an agreement."""
+        """Add this rank's skip, and any change of its listeners, to the next agreement."""
         if self._inbox.skip is not None and self._window.is_open:
             self._controller.agreement.ask(_SKIP, self._inbox.skip)
         self._inbox.skip = None
@@ -40,7 +40,7 @@ class Skips:
             self._controller.agreement.ask(_NEW_LISTENERS, "")
 
     def take(self) -> None:
-        """After an agreement."""
+        """Act on the skips and the changes of listeners that the last agreement brought."""
         agreed = self._controller.agreement.agreed
         if _SKIP in agreed:
             reason = agreed.pop(_SKIP)

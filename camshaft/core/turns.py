@@ -23,11 +23,11 @@ class Turns:
         self._ahead: dict[str, int] = {}
 
     def current(self) -> tuple[str, Step]:
-        """The open window's, or else the next one's. A skipped window uses up its turn."""
+        """The name and step of the open window, or else of the next one. A skipped window uses up its turn."""
         return self.cycle[(self._state.step + self._state.skipped_steps) % len(self.cycle)]
 
     def share(self, name: str, windows: int) -> int:
-        """How many of the run's first so many windows go to this name."""
+        """How many of the run's first `windows` windows go to this name."""
         cycles, rest = divmod(windows, len(self.cycle))
         return self._ahead.get(name, 0) + sum(
             cycles + (place < rest) for place, (own, _) in enumerate(self.cycle) if own == name

@@ -222,7 +222,7 @@ class WindowKeeper:
         reference, per_rank = self._turns.references[window.turn], window.count / self._state.layout.data_size
         if per_rank != reference and not window.skipped:
             window.scale_gradients(reference / per_rank)
-        # It falls slowly, or a short window would make the next full one's objective large.
+        # The reference halves at most, or a short window would make the next full one's objective large.
         self._turns.references[window.turn] = max(per_rank, reference / 2)
 
     def complete_gradients(self) -> None:

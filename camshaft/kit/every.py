@@ -80,7 +80,7 @@ class Every:
         at_step = self._at_step(state.step) or (self.minutes is not None and self._within(*state.clock.last_step))
         if window.applied:
             return at_step or at_end
-        # The update was skipped, so this step may have fired already.
+        # The update was skipped, so the schedule may have been due at this step already.
         return at_end and not at_step and not any(map(self._at_epoch, range(state.epoch_of_step, state.epoch)))
 
     def due_after_update(self, state: State) -> bool:
@@ -125,7 +125,7 @@ class Every:
         return self.steps is not None and step % self.steps == 0 and step >= max(self.after_steps, 1)
 
     def _within(self, start: float, end: float) -> bool:
-        """Whether a multiple of the minutes lies between these seconds."""
+        """Whether a multiple of `minutes` lies between two times, which are given in seconds."""
         return self.minutes is not None and start // (60 * self.minutes) < end // (60 * self.minutes)
 
     def _at_epoch(self, epoch: int) -> bool:

@@ -54,10 +54,10 @@ def on(event: Any, phase: Phase = Phase.DEFAULT) -> Callable[[Method], Method]:
 def same_on_all_ranks(method: Method) -> Method:
     """Mark a listener that never calls `window.skip()`, or calls it on all ranks alike.
 
-    Any other listener of GRADIENTS_READY might have skipped the update on one rank alone, so the ranks compare notes
-    after it, which costs a small collective. Where the ranks have different listeners, they do so at the end of each
-    phase instead. The mark saves that collective. If all listeners of BACKWARD_COMPLETED are marked, the one
-    collective that every update needs overlaps with the backward pass.
+    Any other listener of GRADIENTS_READY might have skipped the update on one rank alone. So the ranks exchange a
+    small message after it, or at the end of its phase if the ranks have different listeners. The mark saves that
+    exchange. Every update needs one exchange anyway, and if all listeners of BACKWARD_COMPLETED are marked, that one
+    overlaps with the backward pass.
 
     A method that overrides a marked one is not marked.
 
@@ -68,15 +68,13 @@ def same_on_all_ranks(method: Method) -> Method:
         The same method.
 
     Examples:
-        >>> from camshaft import Events, Handler, on
-        >>> from camshaft.kit import same_on_all_ranks
+        >>> from camshaft import Engine, Events, Handler, on
+        >>> from camshaft.kit import run_of, same_on_all_ranks
         >>> class HalveGradients(Handler):
         ...     @on(Events.GRADIENTS_READY)
         ...     @same_on_all_ranks
         ...     def halve(self, engine):
         ...         engine.state.window.scale_gradients(0.5)
-        >>> from camshaft import Engine
-        >>> from camshaft.kit import run_of
         >>> run_of(Engine(lambda engine, batch: None).attach(HalveGradients())).listeners()[0].same_on_all_ranks
         True
     """
@@ -220,6 +218,6 @@ class Handler:
             raise TypeError(f"{self.name} needs both state_dict and load_state_dict, or neither.")
         for other in run.handlers:
             if other is self:
-                raise ValueError(f"This {self.name} is attached already.")
+                raise ValueError(f"This {self.name} is attached already. Attach each handler only once.")
             if other.name == self.name and hasattr(self, "state_dict") and hasattr(other, "state_dict"):
                 raise ValueError(f"Two handlers with state are both called {self.name!r}. Give each its own name=.")

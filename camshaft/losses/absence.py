@@ -1,4 +1,4 @@
-"""Leaving out a mean over no targets. It is 0/0, and a weight of zero would cure neither it nor its gradient."""
+"""Leaving out a mean over no targets. Such a mean is 0/0, and it and its gradient stay NaN at a weight of 0."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack

@@ -27,7 +27,7 @@ def guess_count(loss_fn: Any, target: Any, batch: Any) -> Number:
     if not isinstance(target, Tensor):
         size = listed_samples((target,)) or batch_size(target) or batch_size(batch)
         if size is None and not isinstance(target, list | tuple):
-            raise ValueError(f"The batch holds no tensor whose size could be counted: {RETURN_A_COUNT}.")
+            raise ValueError(f"The batch holds no tensor whose size could be counted, so {RETURN_A_COUNT}.")
         return len(target) if size is None else size
     classes = isinstance(loss_fn, (nn.CrossEntropyLoss, nn.NLLLoss))
     if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
@@ -39,7 +39,7 @@ class Counter:
     """Takes each count from the reduction that the loss ran, and compares the batches that are weighed together."""
 
     def __init__(self, said: set[str], *, training: bool, from_batch: int) -> None:
-        """`said` holds the run's warnings. A loss's only batch is weighed against none, so `from_batch` may be 2."""
+        """`said` holds the run's warnings. None comes before batch `from_batch`, as a lone batch needs no weight."""
         #: Whether this loss's batches are weighed against each other, so that a wrong count would matter.
         self.matters = True
         self._said, self._training, self._from_batch, self._batches = said, training, from_batch, 0
@@ -80,7 +80,9 @@ class Counter:
             return
         for index, parts in enumerate(groups):
             counts = [float(part.count) for part in parts if part.kind not in ("sum", "quotient")]
-            counts += dict.fromkeys(float(part.count) for part in parts if part.kind == "quotient")  # as of chunks
+            counts += dict.fromkeys(
+                float(part.count) for part in parts if part.kind == "quotient"
+            )  # chunks of a mean count once
             if not any(counts) or any(part.kind == "zero" for part in parts):
                 continue
             shares = [count / sum(counts) for count in counts] + [float(p.count) for p in parts if p.kind == "sum"]

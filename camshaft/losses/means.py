@@ -52,7 +52,7 @@ class Means:
             part_of: The name of a sum that these values are terms of. That name's mean is the sum of the means of
                 its terms, which may have different counts.
         """
-        if isinstance(count, Tensor):  # a mean over no targets is NaN, and the host cannot know of it
+        if isinstance(count, Tensor):  # a mean over no targets is NaN, and only the device knows the count
             values = {name: torch.where(count > 0, value, 0) for name, value in values.items()}
         elif not count:
             return
@@ -95,7 +95,7 @@ class Means:
         sums: dict[str, tuple[Number, Number]] = {}
         read: dict[str, None] = {}
         for name, value, weight, count in self._entries:
-            if isinstance(value, Tensor) and value.is_cpu:  # Python adds the same bits, ten times as fast
+            if isinstance(value, Tensor) and value.is_cpu:  # Python's floats give the same sum, ten times as fast
                 value, read[name] = value.item(), None
             total, counted = sums.get(name, (0.0, 0.0))
             sums[name] = total + _wide(value) * weight, counted + _wide(count)

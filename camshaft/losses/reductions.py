@@ -228,7 +228,7 @@ def _weights_of(node: Any) -> Tensor | None:
 def _earlier_means(node: Any, depth: int, samples: Callable[[], Samples]) -> list[int | None]:
     """Over how many rows each addend of a tensor has been averaged already, as by `mean(0)`.
 
-    None is not at all, and -1 means that the samples have been summed, as for a ratio of each channel.
+    None means no earlier mean. -1 means that the samples have been summed, as for a ratio of each channel.
     """
     name = operation(node)
     if name in ("Mean", "Sum") and hasattr(node, "_saved_dim"):

@@ -54,7 +54,7 @@ class Alternate(Step):
         self.turns = {name: (turns or {}).get(name, 1) for name in steps}
         self.model = nn.ModuleDict({name: step.model for name, step in steps.items()})
         self.optimizers = list(dict.fromkeys(optimizer for step in steps.values() for optimizer in step.optimizers))
-        # It is never called. Through it, handlers move, synchronise and save the losses that are modules.
+        # This loss is never called. It lets handlers move, synchronise and save the steps' losses that are modules.
         losses = {name: step.loss_fn for name, step in steps.items() if isinstance(step.loss_fn, nn.Module)}
         self.loss_fn = nn.ModuleDict(losses) if losses else None
         self.counts = next((step.counts for step in steps.values() if step.counts is not None), None)

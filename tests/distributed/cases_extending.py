@@ -126,7 +126,7 @@ def a_listener_that_is_added_during_the_run_may_skip_too():
 def a_skip_that_no_agreement_follows_raises_and_its_remedy_works():
     engine, model = weight_engine(h.GradientSync())
     model.w.register_hook(lambda gradient: engine.state.window.skip())
-    with pytest.raises(RuntimeError, match="unmarked listener of BACKWARD_COMPLETED"):
+    with pytest.raises(RuntimeError, match="from a listener of BACKWARD_COMPLETED"):
         engine.run(own_data()[:1])
     engine, model = weight_engine(h.GradientSync())
     on_rank_one(engine, Events.BACKWARD_COMPLETED, engine.state.window.skip)

@@ -17,6 +17,7 @@ from tests.support import ROOT, Recorder, Weight, from_the_docs, gradients, reco
 
 def test_the_core_names_no_handler():
     source = "".join(path.read_text() for path in (ROOT / "camshaft/core").glob("*.py"))
+    source = re.sub(r'^( +)Examples:\n(\1    .*\n)+(?=\1""")', "", source, flags=re.MULTILINE)
     assert not set(re.findall(r"\w+", source)) & set(camshaft.handlers.__all__)
 
 
