@@ -7,10 +7,7 @@ from torch import Tensor
 
 from camshaft.kit import check_flags, check_positive
 
-# Counting comparisons is quadratic in the members, yet beats sorting up to about here on a CPU.
-_MOST_MEMBERS_COUNTED = 128
-# Each value is read once for every member, so the points are taken in blocks that a core's cache holds.
-_VALUES_IN_CACHE = 2**17
+from .ranking import net_rank
 
 
 def point_scores(ensemble: Tensor, target: Tensor, alpha: float, member_dim: int) -> Tensor:
@@ -32,37 +29,8 @@ def point_scores(ensemble: Tensor, target: Tensor, alpha: float, member_dim: int
     errors = ensemble.movedim(member_dim, 0) - target
     twice_c = alpha / (members * max(members - 1, 1)) + (1 - alpha) / members**2
     fixed = errors.detach()
-    slopes = _net_rank(fixed).mul_(-twice_c).add_(fixed.sign(), alpha=1 / members)
+    slopes = net_rank(fixed).mul_(-twice_c).add_(fixed.sign(), alpha=1 / members)
     return (slopes * errors).sum(0)
-
-
-def _net_rank(values: Tensor) -> Tensor:
-    """Along the first axis, how many values lie below each one, less how many lie above."""
-    members = len(values)
-    if members > _MOST_MEMBERS_COUNTED:
-        rows = values.movedim(0, -1).contiguous()
-        ordered = rows.sort().values
-        below = torch.searchsorted(ordered, rows)
-        above = members - torch.searchsorted(ordered, rows, right=True)
-        return (below - above).to(values.dtype).movedim(-1, 0)
-    width = _VALUES_IN_CACHE * torch.get_num_threads() // members if _is_eager_on_a_cpu(values) else values.numel()
-    if members * width >= values.numel():
-        return _counted(values)
-    return torch.cat([_counted(block) for block in values.flatten(1).split(width, 1)], 1).view(values.shape)
-
-
-def _is_eager_on_a_cpu(values: Tensor) -> bool:
-    return values.is_cpu and not torch.compiler.is_compiling()
-
-
-def _counted(values: Tensor) -> Tensor:
-    values = values.contiguous()
-    net, scratch = torch.zeros_like(values), torch.empty_like(values)
-    for member in range(1, len(values)):
-        signs = torch.sub(values[member], values[:member], out=scratch[:member]).sign_()
-        torch.sum(signs, 0, out=net[member])
-        net[:member].sub_(signs)
-    return net
 
 
 def point_weights(

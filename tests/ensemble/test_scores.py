@@ -238,10 +238,15 @@ def test_latitude_weights():
             latitude_weights(bad)
 
 
+@pytest.mark.parametrize("members", [5, 128])
+@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("ties", [False, True])
-def test_points_that_are_taken_in_blocks(monkeypatch, ties):
-    monkeypatch.setattr("camshaft.ensemble.pointwise._VALUES_IN_CACHE", 7 * 5)
-    ensemble, target = forecast(5, ties=ties)
+def test_points_that_are_taken_in_blocks(monkeypatch, ties, threads, members):
+    monkeypatch.setattr("camshaft.ensemble.ranking._VALUES_IN_CACHE", 7 * members // threads)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    ensemble, target = forecast(members, ties=ties)
     ours, expected = crps(ensemble, target), pairwise(ensemble, target).mean()
     assert_equal(ours, expected)
-    assert_equal(gradient(ours, ensemble), gradient(expected, ensemble))
+    wanted = gradient(expected, ensemble)
+    assert_equal(gradient(ours, ensemble), wanted)
+    assert_equal(torch.func.grad(crps)(ensemble.detach(), target), wanted)
