@@ -88,8 +88,10 @@ class Means:
         return result
 
     def _fold(self) -> None:
-        self._entries = [(name, total, 1, count) for name, (total, count) in self._sums().items()]
-        self._longest = 2 * len(self._entries) + _LONGEST_LIST
+        """Sum up each name's entries, unless the list is long only because there are many names."""
+        self._longest = 8 * len({entry[0] for entry in self._entries}) + _LONGEST_LIST
+        if len(self._entries) > self._longest:
+            self._entries = [(name, total, 1, count) for name, (total, count) in self._sums().items()]
 
     def _sums(self) -> dict[str, tuple[Number, Number]]:
         sums: dict[str, tuple[Number, Number]] = {}
