@@ -1,6 +1,7 @@
 """Training in a real Jupyter kernel, as docs/notebooks.md describes it."""
 
 import re
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -125,3 +126,15 @@ def test_forked_ranks_and_shell_commands_write_over_one_line(kernel):
     for outputs in (kernel(RANKS), kernel("!{sys.executable} train.py")):
         progress, ending = printed(outputs).rstrip().split("\n")
         assert progress.count("\rstep ") == 10 and "\x1b" not in progress and ending.startswith("finished at step 20")
+
+
+def test_the_cells_of_the_page_run_in_order(kernel):
+    page = (Path(__file__).parents[2] / "docs" / "notebooks.md").read_text()
+    kernel("os.environ['PATH'] = os.path.dirname(sys.executable) + os.pathsep + os.environ['PATH']")
+    kernel("os.environ['PET_STANDALONE'] = '1'")  # so that any release of torchrun takes a free port
+    train, plot, write, ranks = map(kernel, re.findall(r"^```py(?:thon)?\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    kernel(SET_UP)  # the page uses some of the same names
+    assert not errors(train + plot + write + ranks)
+    assert len(displayed(train)) == 1 and "saved runs/notebook/step_00000120  (best so far)" in printed(train)
+    assert "image/png" in displayed(plot)[0]
+    assert "finished at step 75" in printed(ranks)

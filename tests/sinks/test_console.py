@@ -270,8 +270,18 @@ def test_a_narrow_terminal_gets_a_shorter_line_and_a_narrower_table(monkeypatch)
     feed(ConsoleSink(screen := Terminal()), started("a"), Message("training_step", 1, REPORT), validation, ended(1))
     lines = without_codes(screen.getvalue())
     assert max(map(len, lines)) <= 64
-    assert "━━━━━━━━ step 1  loss 0.5  lr 0.001  +2 more  123457 samples/s" in lines
+    assert "━━━━━━━━ step 1  loss 0.5  kl 0.25  lr 0.001  123457 samples/s" in lines
     assert "  valid/metric_0  0.125    valid/metric_3  0.125" in lines
+
+
+@pytest.mark.parametrize(("columns", "epoch"), [("80", ""), ("90", "epoch 1  ")])
+def test_a_terminal_of_80_columns_gives_up_only_the_epoch(monkeypatch, columns, epoch):
+    monkeypatch.setenv("COLUMNS", columns)
+    values = {"epoch": 1, "train/loss": 1 / 3, "train/lr": 1e-4 / 3, "throughput/samples_per_second": 1533}
+    reports = [Message("training_step", step, values, step) for step in (499, 500)]
+    feed(ConsoleSink(screen := Terminal()), started("a", total_steps=1000), *reports, ended(500))
+    line = f" step 500/1000  {epoch}loss 0.33333  lr 3.33e-05  1533 samples/s  0:08:20 left"
+    assert any(each.rstrip().endswith(line) for each in without_codes(screen.getvalue()))
 
 
 def test_a_terminal_wraps_the_chosen_metrics_and_crops_no_number(monkeypatch):

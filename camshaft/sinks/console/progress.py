@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -53,9 +53,15 @@ class Progress:
         asked = [name for name in values if self._choice.wants(name)]
         labels = _labels(dict.fromkeys([*usual, *asked]), whole=asked)
         parts = {name: f"{label} {formatted(values[name])}" for name, label in labels.items()}
+        parts |= {name: f"{labels[name]} {formatted(values[name], digits=3)}" for name in rates if name not in asked}
 
         speed, left = self._speed_and_time_left(self.first, report)
         room = width - len(joined([self.position(report.step), speed, left]))
+        # Where only the epoch is too much, as in 80 columns, "+1 more" would take its room and push the rate out.
+        essential = [name for name in usual if name != "epoch"]
+        if "epoch" not in asked and _length(parts[n] for n in essential) <= room < _length(parts[n] for n in usual):
+            usual = essential
+            del parts["epoch"]
         # A NaN must never hide behind "+3 more".
         urgency = [*(name for name in usual if is_broken(values[name])), *losses, *rates, *usual]
         fitting = _fitting({name: parts[name] for name in urgency}, room)
@@ -88,7 +94,7 @@ def _labels(names: Collection[str], whole: Collection[str]) -> dict[str, str]:
 
 def _fitting(parts: Mapping[str, str], room: int) -> list[str]:
     """The names of all parts, or of those that fit beside a count of the others. Earlier ones are preferred."""
-    if sum(len(GAP + part) for part in parts.values()) > room:
+    if _length(parts.values()) > room:
         room -= len(GAP + _more(len(parts)))
     names = []
     for name, part in parts.items():
@@ -96,6 +102,10 @@ def _fitting(parts: Mapping[str, str], room: int) -> list[str]:
             room -= len(GAP + part)
             names.append(name)
     return names
+
+
+def _length(parts: Iterable[str]) -> int:
+    return sum(len(GAP + part) for part in parts)
 
 
 def _more(count: int) -> str:

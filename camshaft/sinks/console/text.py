@@ -26,11 +26,11 @@ def is_broken(value: Any) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
-def formatted(value: Any) -> str:
+def formatted(value: Any, digits: int = 5) -> str:
     if isinstance(value, int):
         return str(value)
     if isinstance(value, Real):
-        return f"{float(value):.5g}"
+        return f"{float(value):.{digits}g}"
     if len(shape := shape_of(value)) > 1:
         return f"(a {' x '.join(map(str, shape))} matrix)"
     if isinstance(value, list | tuple):
