@@ -95,6 +95,7 @@ class MLflowSink(Sink):
         #: MLflow's ids for the latest run, and camshaft's own.
         self._ids: dict[str, str] = {}
         self._own_id: str | None = None
+        self._setup: dict[str, tuple[str, str]] = {}
 
     @property
     def run_id(self) -> str | None:
@@ -155,18 +156,31 @@ class MLflowSink(Sink):
             **destination.choose_run(uri, self._experiment, self._parent_run_id),
         }
         if values["run_id"] != self._own_id:
-            self._own_id, self._ids = values["run_id"], {}
+            self._own_id, self._ids, self._setup = values["run_id"], {}, {}
         monitor = self._monitor()
         try:
             spool = SpoolWriter(self.spool_dir, header)
         except OSError as error:
             raise OSError(f"MLflowSink cannot write its spool: {error}. Give another spool_dir.") from error
-        description = {"mlflow.note.content": values["description"]} if values.get("description") else {}
+        description = {"mlflow.note.content": values["summary"]} if values.get("summary") else {}
         tags = {**source_tags(), **description, **(values.get("tags") or {}), **self._tags}
         spool.add_settings("tags", message.step, scrub_settings(tags))
-        params = {**(values.get("params") or {}), **self._params}
-        spool.add_settings("params", message.step, scrub_settings(params))
+        self._add_setup(spool, message)
         self._run = _Run(message, spool, process.sender_for(spool.path, uri), monitor, self._log_model)
+
+    def _add_setup(self, spool: SpoolWriter, start: Message) -> None:
+        """What the user chose becomes params. The whole list of options and the listeners become artifacts."""
+        own, options = scrub_settings(self._params), scrub_settings(start.values.get("params") or {})
+        defaults = scrub_settings(start.values.get("defaults") or {})
+        defaults = {name: value for name, value in defaults.items() if name not in own}
+        chosen = {name: value for name, value in options.items() if name not in defaults or value != defaults[name]}
+        spool.add_settings("params", start.step, chosen | own, defaults)
+        table = (start.values.get("description") or "").removeprefix("```text\n").removesuffix("```")
+        setup = {"listeners": ("txt", scrub(table)), "options": ("json", json.dumps(options | own, indent=2))}
+        if table and setup != self._setup:  # a `publish` after the run starts it again, with nothing changed
+            self._setup = setup
+            for name, (suffix, text) in setup.items():
+                spool.add_file(f"setup/{step_path(name, start.step, suffix)}", encodable(text).encode())
 
     def _monitor(self) -> SystemMonitor | None:
         if self._system_metrics is None:

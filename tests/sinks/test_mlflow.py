@@ -27,7 +27,7 @@ def test_a_run_needs_no_tidying(uri, client, monkeypatch):
     monkeypatch.setattr(sys.modules["__main__"], "__file__", str(Path("train.py").absolute()), raising=False)
     feed(
         MLflowSink("it's `odd`", uri, "first", {"model": {"width": 8}}, tags={"team": "a"}),
-        started("a", params={"lr": 0.1}, tags={"torch": "2"}, description="| handlers |"),
+        started("a", params={"lr": 0.1}, tags={"torch": "2"}, summary="Trains a model."),
         Message("params", 1, {"batch": 32}),
         *steps(1, 3),
         Message("validation", 2, {"valid/loss": 0.5}),
@@ -47,7 +47,7 @@ def test_a_run_needs_no_tidying(uri, client, monkeypatch):
     assert {
         "team": "a",
         "torch": "2",
-        "mlflow.note.content": "| handlers |",
+        "mlflow.note.content": "Trains a model.",
         "mlflow.source.name": str(Path("train.py").absolute()),
         "mlflow.source.git.commit": subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip(),
         "camshaft.checkpoint.last": "/r/step_3",
@@ -159,7 +159,7 @@ def test_an_active_run_is_joined_or_nested_under(uri, client):
     mlflow.set_tracking_uri(uri)
     try:
         with mlflow.start_run(experiment_id=client.create_experiment("sweep"), description="mine") as active:
-            feed(MLflowSink(), started("a", description="table"), *steps(1, 2), ended(2))
+            feed(MLflowSink(), started("a", summary="ours"), *steps(1, 2), ended(2))
             feed(MLflowSink(), started("b"), *steps(1, 2, offset=1), ended(2))
             feed(MLflowSink(parent_run_id=active.info.run_id), started("c"), ended(0))
             joined = client.get_run(active.info.run_id)

@@ -35,7 +35,8 @@ class Cursor:
 class Batch:
     cursor: Cursor  # where the next one begins
     points: list[Point] = field(default_factory=list)
-    settings: list[tuple[str, int, dict[str, str]]] = field(default_factory=list)
+    #: Each has a kind, a step, values and their defaults.
+    settings: list[tuple[str, int, dict[str, str], dict[str, str]]] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)
     damaged: int = 0
 
@@ -141,7 +142,8 @@ def _add_record(batch: Batch, line: bytes) -> None:
         batch.cursor.names, batch.cursor.serial = [*map(str, record["names"])], int(record["serial"])
     elif record["kind"] in ("params", "tags"):
         values = {name: str(value) for name, value in record["values"].items()}
-        batch.settings.append((record["kind"], int(record["step"]), values))
+        defaults = {name: str(value) for name, value in record.get("defaults", {}).items()}
+        batch.settings.append((record["kind"], int(record["step"]), values, defaults))
     elif record["kind"] == "file":
         if not _ARTIFACT.fullmatch(record["path"]):
             raise ValueError("The path could leave the run's folder.")

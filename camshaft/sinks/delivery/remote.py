@@ -56,8 +56,8 @@ class RemoteRun:
         self._recorded: dict[str, set[int]] = {}
         self._tallies: dict[str, dict[int, float]] = {}
         # A run that the user hands us may hold another training's steps, which are no repeats of ours.
-        continues = header.get("resumed") and not header.get("rewound_from")
-        if not header.get("mlflow_run_id") or continues or self.superseded:
+        self._continues = header.get("resumed") and not header.get("rewound_from")
+        if not header.get("mlflow_run_id") or self._continues or self.superseded:
             self._latest = {metric.key: Metric.from_proto(metric) for metric in run.data.to_proto().metrics}
 
     @property
@@ -93,9 +93,13 @@ class RemoteRun:
         if self._sets_status:
             self.client.set_terminated(self.id, ending["status"], int(ending["time"] * 1000))
 
-    def add_settings(self, kind: str, step: int, values: Mapping[str, str]) -> dict[str, bytes]:
+    def add_settings(
+        self, kind: str, step: int, values: Mapping[str, str], defaults: Mapping[str, str]
+    ) -> dict[str, bytes]:
         """Queue params or tags for `send`. Returns the files that hold the overlong ones in full."""
         files = {}
+        if kind == "params":
+            values = self._with_defaults(values, defaults)
         for name, whole in values.items():
             value = whole = encodable(whole)
             if len(whole) > _LONGEST_VALUE[kind]:
@@ -105,6 +109,24 @@ class RemoteRun:
                 value = whole[: _LONGEST_VALUE[kind] - len(note)] + note
             (self._set_param if kind == "params" else self._set_tag)(self._key(name), value, step)
         return files
+
+    def _with_defaults(self, chosen: Mapping[str, str], defaults: Mapping[str, str]) -> dict[str, str]:
+        """An option that has its default is no param, unless a resume changes it to or from that default."""
+        values = dict(chosen)
+        owners = {key.rpartition(".")[0] for key in self._params} if self._continues else set()
+        for name, default in defaults.items():
+            key = legal_key(name)
+            if key in self._params:
+                values.setdefault(name, default)
+            elif name in chosen and key.rpartition(".")[0] in owners:  # so far, the run has had the default
+                self._set_param(key, encodable(default)[: _LONGEST_VALUE["params"]], 0)
+        # The first release logged OneCycleLR's first rate as `lr`, which is now its peak. That is no change, and a
+        # real change of the peak shows in `max_lr`.
+        for name, peak in chosen.items():
+            rate = name.removesuffix("max_lr") + "lr"
+            if re.fullmatch(r"optimizer\d*\.max_lr", name) and rate in self._params and chosen.get(rate) == peak:
+                del values[rate]
+        return values
 
     def send(self, points: list[Point]) -> None:
         metrics = [Metric(self._key(name), value, milliseconds, step) for name, value, milliseconds, step in points]

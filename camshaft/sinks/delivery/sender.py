@@ -121,8 +121,8 @@ class Sender:
             batch = reader.read()
             if batch is not None:
                 self._outbox.put(batch.files)
-                for kind, step, values in batch.settings:
-                    self._outbox.put(remote.add_settings(kind, step, values))
+                for kind, step, values, defaults in batch.settings:
+                    self._outbox.put(remote.add_settings(kind, step, values, defaults))
                 remote.send(batch.points)
                 if batch.damaged:
                     self._lifeline.say(f"Skipped {batch.damaged} damaged lines of {reader.path}.")

@@ -1,4 +1,4 @@
-"""The spool's layout, and writing it. docs/mlflow.md describes the format, which must stay readable."""
+"""The spool's layout, and writing it. docs/reference/spool-format.md has the format, which must stay readable."""
 
 import json
 import os
@@ -95,9 +95,11 @@ class SpoolWriter:
         self._file.write(b2a_base64(row))
         return True
 
-    def add_settings(self, kind: str, step: int, values: Mapping[str, Any]) -> None:
-        texts = {name: str(value) for name, value in values.items()}
-        self._file.write(_line({"kind": kind, "step": step, "values": texts}))
+    def add_settings(
+        self, kind: str, step: int, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+    ) -> None:
+        record = {"kind": kind, "step": step, "values": _texts(values)}
+        self._file.write(_line(record | ({"defaults": _texts(defaults)} if defaults else {})))
 
     def add_file(self, path: str, data: bytes) -> None:
         encoded = b2a_base64(data, newline=False).decode()
@@ -119,6 +121,10 @@ class SpoolWriter:
         with suppress(OSError):  # closing alone would leave the lock with forked loader workers
             fcntl.flock(self._file.descriptor, fcntl.LOCK_UN)
         self._file.close()
+
+
+def _texts(values: Mapping[str, Any]) -> dict[str, str]:
+    return {name: str(value) for name, value in values.items()}
 
 
 def _line(record: Mapping[str, Any]) -> bytes:
