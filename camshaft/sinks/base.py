@@ -14,7 +14,8 @@ class Message:
 
     - `run_started`: `run_id` (the same after a resume), `resumed`, `resumed_from` (the `path`, `score` and `best` of
       that checkpoint, or None), `rewound_from` (the id of the run that a rewind or a copy branches off),
-      `total_steps`, `params`, `tags` and `description`.
+      `total_steps`, `params`, `defaults` (the default of each param that has one), `tags`, `summary` (a sentence or
+      two on the run) and `description` (the table of listeners). The last two are Markdown.
     - `params`: params that are known only after the first step. `total_steps` is "unknown" if an adopted step turns
       out to accumulate gradients by itself.
     - `training_step`: `epoch`, `train/loss`, `train/lr` and the other training metrics.

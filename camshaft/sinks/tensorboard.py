@@ -24,8 +24,8 @@ class TensorBoardSink(Sink):
     A resumed run continues in its folder, and TensorBoard drops the steps that the run repeats. A hang or a restart
     in those steps stays, since the sink writes it again from `incidents.jsonl` in the run's folder.
 
-    The params, the run's description and the reason why it ended are in the Text tab, under `run/`. Published files
-    are copied to `files/` in the run's folder, and a PNG among them is shown as an image.
+    The params, the table of listeners and the reason why the run ended are in the Text tab, under `run/`. Published
+    files are copied to `files/` in the run's folder, and a PNG among them is shown as an image.
 
     Args:
         directory: The folder for all runs, on a mounted file system.
