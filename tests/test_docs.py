@@ -38,9 +38,9 @@ def test_each_benchmark_has_its_table_and_can_write_it():
     names = [name for name in tables.MODULES if name not in tables.ON_REQUEST]
     before = tables.PAGE.read_text()
     assert sorted(re.findall(r"<!-- (?!end )(\w+) -->", before)) == sorted(names)
-    assert all(tables.HEADING in tables.place_of(name).search(before)[0] for name in names)
+    assert all("| Work, on " in tables.place_of(name).search(before)[0] for name in names)
     (page := Path("page.md")).write_text(before)
     tables.write("crps_speed", [r"| \1 |"], page)
-    assert page.read_text() == before.replace(
-        tables.place_of("crps_speed").search(before)[0], f"\n{tables.HEADING}\n| \\1 |\n\n"
-    )
+    heading = tables.HEADING.replace("Work", f"Work, on {tables.processor()}")
+    old = tables.place_of("crps_speed").search(before)[0]
+    assert page.read_text() == before.replace(old, f"\n{heading}\n| \\1 |\n\n")

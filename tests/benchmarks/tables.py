@@ -1,5 +1,6 @@
 """The list of benchmarks, and their tables in the docs."""
 
+import platform
 import re
 from pathlib import Path
 
@@ -10,6 +11,7 @@ HEADING = "| Work | Median | Quartiles | Target | |\n|---|---|---|---|---|"
 MODULES = {
     **dict.fromkeys(["small_step", "logging_cost", "counting_cost"], "small_step"),
     "language_step": "language_step",
+    "other_trainers": "other_trainers",
     **dict.fromkeys(["two_ranks", "rank_memory"], "ranks"),
     "guard_cost": "guards",
     "watchdog_cost": "watchdog",
@@ -40,8 +42,15 @@ def place_of(name):
     return re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->\n)", re.DOTALL)
 
 
+def processor():
+    """Ratios differ between processors, so each table names its own."""
+    about = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", about.read_text()) if about.exists() else None
+    return found[1].replace("(R)", "").replace(" Processor", "") if found else platform.machine()
+
+
 def write(name, rows, page=PAGE):
-    table = "\n".join(["", HEADING, *map(str, rows), "", ""])
+    table = "\n".join(["", HEADING.replace("Work", f"Work, on {processor()}"), *map(str, rows), "", ""])
     text, places = place_of(name).subn(lambda match: table, page.read_text(encoding="utf-8"), count=1)
     assert places, f"{page} has no place for {name}"
     page.write_text(text, encoding="utf-8")

@@ -204,7 +204,7 @@ def test_a_step_that_accumulates_by_itself():
         create_supervised_trainer(model, optimizer, mean_loss, gradient_accumulation_steps=2), model, optimizer
     )
     assert trainer.attach(h.ClipGradients(0.5)).run(ONES).step == 2 and model.w.item() == pytest.approx(-1)
-    with pytest.warns(UserWarning, match="pass total_steps"):
+    with pytest.warns(UserWarning, match="as total_steps"):
         trainer.attach(h.WarmupCosine()).run(ONES)
 
 
