@@ -120,7 +120,8 @@ class Replicas(Handler):
 
 def _buffers_of(run: Run) -> Iterator[tuple[str, Tensor, bool]]:
     """Each buffer's name, the buffer, and whether it is persistent."""
-    for prefix, part in (pair for module in run.modules for pair in module.named_modules()):
+    # This runs on every step, and most modules have no buffer.
+    for prefix, part in [pair for module in run.modules for pair in module.named_modules() if pair[1]._buffers]:
         for name, buffer in part.named_buffers(recurse=False):
             yield f"{prefix}.{name}".lstrip("."), buffer, name not in part._non_persistent_buffers_set
 
