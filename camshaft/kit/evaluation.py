@@ -59,7 +59,7 @@ def validating(run: Run) -> Iterator[dict[str, Any]]:
     results: dict[str, Any] = {}
     written: dict[str, Any] = {}
     with run.collecting_metrics(written):
-        with _leaving_no_trace(run), _without_gradients(), run.state.validation_contexts:
+        with _leaving_no_trace(run), _own_reports(run), _without_gradients(), run.state.validation_contexts:
             _start_validation(run)
             yield results
         run.state.metrics.update(results)
@@ -79,6 +79,17 @@ def _start_validation(run: Run) -> None:
     contexts.enter_context(modules_in_mode(run.modules, training=False))
     for _, call in listeners.calls(Events.VALIDATION_STARTED, range(placed, len(Phase))):
         call()
+
+
+@contextmanager
+def _own_reports(run: Run) -> Iterator[None]:
+    """Keep the values that `window.report` was given in training apart from those that it is given in validation."""
+    inbox = prepare(run.engine).keeper.inbox
+    of_the_training, inbox.values = inbox.values, []
+    try:
+        yield
+    finally:
+        inbox.values = of_the_training
 
 
 @contextmanager

@@ -235,3 +235,11 @@ def test_a_misspelt_score_is_refused_at_once_only_if_every_handler_lists_its_met
         return engine.state.step
 
     assert (steps_until_refusal(Lists()), steps_until_refusal(Inherits())) == (0, 1)
+
+
+@pytest.mark.parametrize("event", [Events.OPTIMIZER_STEPPED, Events.ITERATION_COMPLETED])
+def test_a_value_reported_just_before_a_validation_is_the_trainings(event):
+    engine, _ = weight_engine(Validate([gradients(1)], Every(steps=2)), EventBus(sink := Recorder(), when=Every(1)))
+    engine.add_event_handler(event, lambda: engine.state.window.report("mine", engine.state.step))
+    assert "valid/mine" not in engine.run([gradients(1)] * 3).metrics
+    assert sink.series("train/mine") == {1: 1, 2: 2, 3: 3}
