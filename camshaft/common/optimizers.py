@@ -1,7 +1,7 @@
 """Checking optimizers against their model, and reading and setting their rates."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -98,14 +98,14 @@ def set_rate(group: dict[str, Any], rate: float) -> None:
         group["lr"] = rate
 
 
-def learning_rates(optimizers: Sequence[Optimizer], prefix: str) -> dict[str, Any]:
-    """`<prefix>lr` is the first group's; another group is named only where its rate differs."""
+def learning_rates(optimizers: Sequence[Optimizer], prefix: str, reported: Container[str]) -> dict[str, Any]:
+    """`<prefix>lr` is the first group's. The others are named once the rates have differed, as `reported` shows."""
     rates = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
     if len(rates) == 1 and type(rates[0]) is float:
         return {prefix + "lr": rates[0]}
     # A scheduler changes a tensor rate in place.
     rates = [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
     named = {} if rates[0] is None else {prefix + "lr": rates[0]}
-    if len(rates) > 1 and (isinstance(rates[0], Tensor) or len(set(rates)) > 1):
+    if len(rates) > 1 and (isinstance(rates[0], Tensor) or len(set(rates)) > 1 or f"{prefix}lr_1" in reported):
         named |= {f"{prefix}lr_{index}": rate for index, rate in enumerate(rates) if index and rate is not None}
     return named

@@ -18,6 +18,7 @@ from camshaft.core.step import Step
 from camshaft.data.batches import batch_size
 from camshaft.data.calling import unpack_and_call
 from camshaft.losses.counting import guess_count
+from camshaft.losses.loss import as_it_is_now
 from camshaft.losses.means import Number
 
 USE_TRAIN_STEP = "trainer = ignite.engine.Engine(camshaft.TrainStep(model, optimizer, loss_fn))"
@@ -140,7 +141,7 @@ def _numbers_in(output: Any) -> dict[str, Number]:
         output = output[-1]
     named = output if isinstance(output, Mapping) else {"loss": output}
     return {
-        str(name): value.detach() if isinstance(value, Tensor) else float(value)
+        str(name): as_it_is_now(value) if isinstance(value, Tensor) else float(value)
         for name, value in named.items()
         if isinstance(value, Real) or (isinstance(value, Tensor) and value.ndim == 0)
     }

@@ -126,10 +126,10 @@ class Controller:
             self.epochs.pause(interrupted=self.interrupted)
 
     def request_stop(self, *, reason: str = "a stop was requested") -> None:
-        self.agreement.ask(STOP, reason)
+        self.agreement.ask(STOP, str(reason or "a stop was requested"))
 
     def request_end(self, *, reason: str = "an end was requested") -> None:
-        self.agreement.ask(END, reason or "an end was requested")
+        self.agreement.ask(END, str(reason or "an end was requested"))
 
     def goes_on(self) -> bool:
         """Whether there is another batch, in this epoch or the next."""

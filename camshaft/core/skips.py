@@ -56,8 +56,7 @@ class Skips:
         controller.state.metrics.pop(window.prefix + "grad_norm", None)
         if not window.count:
             window.skipped = window.skipped or "the window has no targets"
-        alone = controller.state.layout.world_size == 1
-        if alone and phases is None:
+        if controller.state.layout.world_size == 1 and phases is None:
             controller.fire(Events.GRADIENTS_READY)
             return
         if inbox.skip is not None:

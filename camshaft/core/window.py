@@ -15,7 +15,7 @@ from camshaft.core.events import Events, Phase
 from camshaft.data.batches import map_tensors
 from camshaft.distributed import gradients
 from camshaft.distributed.collectives import add_up
-from camshaft.losses.loss import on_host, scalar
+from camshaft.losses.loss import as_it_is_now, on_host, scalar
 from camshaft.losses.means import Means, Number
 from camshaft.losses.reading import Stated, count_window
 
@@ -62,6 +62,7 @@ class Window:
 
     def skip(self, reason: str = "a handler asked for it") -> None:
         """Leave out this window's update, on every rank. `skipped` shows it once all ranks know."""
+        reason = str(reason or "") or "a handler asked for it"  # an empty reason would read as no skip
         if not self.is_open:
             warn(
                 "window.skip() has no effect between windows, since no update is under way. "
@@ -79,7 +80,7 @@ class Window:
         """
         if name == "loss":
             raise ValueError("The name 'loss' is the loss function's. Report the value under another name.")
-        value = scalar(value, f"The value {name!r}").detach() if isinstance(value, Tensor) else float(value)
+        value = as_it_is_now(scalar(value, f"The value {name!r}")) if isinstance(value, Tensor) else float(value)
         if not self._state.filler:
             self._inbox.values.append((name, value, None if count is None else on_host(count)))
 
@@ -272,7 +273,7 @@ class WindowKeeper:
         state.clock.note_step()
         self.take_values()
         if state.optimizers:  # before a schedule moves on
-            state.metrics.update(learning_rates(window.optimizers if window.turn else state.optimizers, window.prefix))
+            state.metrics.update(learning_rates(window.optimizers, window.prefix, state.metrics))
         self._controller.fire(Events.OPTIMIZER_STEPPED)
 
     def take_values(self) -> None:

@@ -277,7 +277,7 @@ class Run:
             request: A name of your choice, such as "write samples".
             reason: Words on why, which travel with the request.
         """
-        self._controller.agreement.ask(request, reason)
+        self._controller.agreement.ask(request, str(reason or ""))
 
     def take(self, request: str) -> bool:
         """Return whether a request has arrived, and clear it. Call it at the same point on all ranks.

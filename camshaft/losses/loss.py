@@ -117,6 +117,12 @@ def scalar(value: Any, what: str) -> Tensor:
     raise ValueError(f"{what} must be a scalar tensor, but it is {found}. Return a mean, or a camshaft.Loss.")
 
 
+def as_it_is_now(value: Tensor) -> Tensor:
+    """Detach a value that is read later. A weight or a buffer is copied, since it changes in place meanwhile."""
+    is_a_result = value.grad_fn is not None and value._base is None
+    return value.detach() if is_a_result else value.detach().clone()
+
+
 def on_host(count: Number) -> Number:
     """A Python number, unless that would mean waiting for a device."""
     if isinstance(count, Tensor):

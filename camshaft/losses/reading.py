@@ -10,7 +10,7 @@ from camshaft.distributed.collectives import gather_json
 from camshaft.distributed.layout import Layout
 from camshaft.losses.absence import without_term
 from camshaft.losses.counting import Counter
-from camshaft.losses.loss import Loss, on_host, scalar
+from camshaft.losses.loss import Loss, as_it_is_now, on_host, scalar
 from camshaft.losses.means import Means, Number
 
 Counts = dict[str, float]
@@ -76,7 +76,7 @@ def read_loss(result: Any, counter: Counter, stated: Stated | None, *about: Any,
         loss.count = on_host(loss.count)
     values: dict[str, Any] = {"loss": loss.value.detach()}
     for name, term in loss.terms.items():
-        values[name] = scalar(term, f"The term {name!r}").detach() if isinstance(term, Tensor) else term
+        values[name] = as_it_is_now(scalar(term, f"The term {name!r}")) if isinstance(term, Tensor) else term
     means.add(values, loss.count)
     return loss, means
 
@@ -91,7 +91,7 @@ def _read_terms(
         _check_names(list(terms), stated.batch)
         counts = {name: stated.batch[name] for name in terms}
     for name, term in terms.items():
-        means.add({name: term.detach()}, counts[name], part_of="loss")
+        means.add({name: as_it_is_now(term)}, counts[name], part_of="loss")
     count: Any = sum(counts.values())
     present = {name: term for name, term in terms.items() if isinstance(counts[name], Tensor) or counts[name]}
     if stated is not None and stated.window is not None:

@@ -14,14 +14,20 @@ from camshaft import handlers as h
 from camshaft.handlers import Accumulate, ToDevice
 from camshaft.losses.counting import guess_count
 from tests.support import (
+    Recorder,
+    Weight,
     assert_same,
     batched,
+    gradients,
+    mean_loss,
     plain_tokens,
     plain_training,
+    record,
     stop_at,
     token_loss,
     token_model,
     token_samples,
+    weight_engine,
 )
 
 DATA = batched(token_samples(6), 3)
@@ -214,3 +220,41 @@ def test_sparse_gradients_go_through_every_handler_as_dense_ones_do(clip):
 
     run(True, "sparse", 1)
     assert_same(run(True, "sparse"), run(False, "dense"), 1e-6)
+
+
+@pytest.mark.parametrize("how", ["Loss", "dict", "report", "step function"])
+def test_a_weight_that_is_reported_keeps_the_value_that_it_had_then(how):
+    model, sink = Weight(), Recorder()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+
+    def loss_fn(prediction, target):
+        if how == "report":
+            engine.state.window.report("w", model.w)
+            return prediction.mean()
+        return Loss(prediction.mean(), w=model.w) if how == "Loss" else {"loss": prediction.mean(), "w": model.w[0]}
+
+    def count_down(engine, batch):
+        return {"w": model.w.data.fill_(1 - engine.state.iteration)[0]}
+
+    engine = Engine(count_down if how == "step function" else TrainStep(model, optimizer, loss_fn))
+    engine.attach(h.EventBus(sink, when=Every(steps=4))).run([gradients(1)] * 4)
+    assert sink.series("train/w") == {4: (0 - 1 - 2 - 3) / 4}
+
+
+@pytest.mark.parametrize("reason", ["", None, KeyError("row 7")])
+def test_a_skip_and_a_stop_hold_whatever_their_reason(reason):
+    engine, model = weight_engine()
+    engine.add_event_handler(Events.STEP_STARTED, lambda: engine.state.window.skip(reason))
+    engine.add_event_handler(Events.STEP_SKIPPED, lambda: engine.request_stop(reason=reason))
+    state = engine.run([gradients(1)] * 3)
+    assert (state.iteration, model.w.item()) == (1, 0)
+    assert isinstance(state.stop_reason, str) and isinstance(state.window.skipped, str)  # ranks exchange them as JSON
+
+
+def test_a_groups_rate_is_still_reported_once_it_equals_the_first_groups():
+    model = nn.Sequential(Weight(), Weight())
+    groups = [{"params": part.parameters(), "lr": rate} for part, rate in zip(model, (1.0, 2.0), strict=True)]
+    engine = Engine(TrainStep(model, torch.optim.SGD(groups), mean_loss)).attach(h.WarmupCosine(1))
+    rates = record(engine, Events.OPTIMIZER_STEPPED, lambda state: state.metrics["train/lr_1"])
+    engine.run([gradients(1)] * 3)
+    assert rates == pytest.approx([2, 1, 0])
