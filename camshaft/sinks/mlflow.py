@@ -30,24 +30,53 @@ _TICK_SECONDS = 0.0015  # MLflow's clock counts whole milliseconds
 
 
 class MLflowSink(Sink):
-    """Logs to MLflow without ever waiting for it during training.
+    """Record a run in MLflow, without ever waiting for the server during training.
 
-    Messages are appended to a spool on disk, which a child process sends. What has not
-    arrived when the run ends stays there for `camshaft sync`.
+    The sink appends each message to files on disk, called the spool. A child process, the sender, passes the spool
+    on to MLflow, so the training process never imports `mlflow`. Whatever has not arrived when the run ends stays
+    in the spool, and the command `camshaft sync` sends it later. A resumed training continues its MLflow run.
+
+    With `MLFLOW_RUN_ID` set, or inside `mlflow.start_run()`, the sink logs to that run, unless you give
+    `parent_run_id`. A run that you opened with `mlflow.start_run()` is yours to end.
 
     Args:
-        experiment: Its name. By default MLflow's environment variables decide, else "Default".
-        tracking_uri: By default `MLFLOW_TRACKING_URI`, else the database `./mlflow.db`.
-        run_name: By default MLflow makes one up.
-        params: Logged beside those of the optimizer and the handlers.
-        spool_dir: Where messages wait.
-        parent_run_id: The MLflow run to nest this one under.
-        tags: Further tags.
-        log_model: When training finishes, make the "best" or the "last" checkpoint a logged model,
-            which has that step's validation metrics and can be registered.
-        system_metrics: Log the machine's load every ten seconds. By default, if psutil is installed.
-        model_factory: A function that builds the untrained model, or a `functools.partial` of one.
-            Its code is logged with the weights, so that `mlflow.pyfunc.load_model` can predict.
+        experiment: The experiment's name. The experiment is created if it is missing. By default,
+            `MLFLOW_EXPERIMENT_ID` or `MLFLOW_EXPERIMENT_NAME` decides, or else the parent run's experiment is used,
+            or else "Default". On Databricks, the name must be a path such as "/Shared/demo".
+        tracking_uri: A server, such as "http://host:5000", or a database. The default is `MLFLOW_TRACKING_URI`, or
+            else "sqlite:///mlflow.db". A plain folder is refused.
+        run_name: The run's name in the UI. By default, MLflow makes one up.
+        params: Settings of your own, such as `vars(args)`. They are logged beside the options that you chose for the
+            optimizer and the handlers. A nested dict gives dotted names, such as "model.width".
+        spool_dir: The local folder in which messages wait until they are sent.
+        parent_run_id: The id of an MLflow run under which to nest this one.
+        tags: Tags of your own, which are added to the run's.
+        log_model: "best" or "last". When training finishes, that checkpoint becomes a logged model, which has its
+            step's validation metrics and can be registered. This needs a `Checkpoint`, with a `score` for "best".
+        system_metrics: Whether to log the machine's load as `system/...`, about every ten seconds. By default, this
+            is on if psutil is installed, unless `MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING` is "false". Figures for GPUs
+            need nvidia-ml-py.
+        model_factory: A function or a class that builds the untrained model, or a `functools.partial` of one. Its
+            code is logged with the weights, so that `mlflow.pyfunc.load_model` can predict. This needs `log_model`.
+
+    Raises:
+        ValueError: A name is empty or longer than 250 characters, `tracking_uri` is a folder or a database in memory,
+            `spool_dir` is a URL, `log_model` is another word, or `model_factory` cannot be logged as code.
+        TypeError: `params` or `tags` is not a dict, or `model_factory` is not a function or a class.
+        ImportError: `system_metrics` is True, and psutil is not installed.
+        OSError: The system is Windows.
+
+    Examples:
+        >>> import torch
+        >>> from camshaft import Engine, TrainStep
+        >>> from camshaft.handlers import EventBus
+        >>> from camshaft.sinks import MLflowSink
+        >>> model = torch.nn.Linear(4, 1)
+        >>> engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss()))
+        >>> sink = MLflowSink("demo", "sqlite:///mlflow.db", params={"width": 4})
+        >>> state = engine.attach(EventBus(sink)).run([(torch.ones(2, 4), torch.ones(2, 1))] * 10)
+        >>> len(sink.run_id)
+        32
     """
 
     def __init__(
@@ -99,7 +128,10 @@ class MLflowSink(Sink):
 
     @property
     def run_id(self) -> str | None:
-        """MLflow's id of the current or the latest run. It is None until the sender has reached MLflow."""
+        """MLflow's id of the current or the latest run.
+
+        The id is None until the sender has reached MLflow, which takes a few seconds, and on every rank but the first.
+        """
         return self._id("run_id")
 
     @property
@@ -140,7 +172,8 @@ class MLflowSink(Sink):
             self.receive(Message("run_ended", message.step, {"status": "KILLED", "reason": "replaced"}))
         if self._model_factory is not None and self._recipe is None:
             raise ValueError(
-                "model_factory is checked against the trained model. Give this sink to the EventBus itself."
+                "MLflowSink cannot check model_factory against the trained model, because the sink is not one of the "
+                "EventBus's own. Give this sink to the EventBus itself, as in EventBus(MLflowSink(...))."
             )
         values = message.values
         uri = destination.choose_uri(self._tracking_uri)

@@ -42,7 +42,7 @@ def sync(spool: Path, tracking_uri: str | None = None) -> int:
 def _sync_run(run: Path, uri: str | None) -> bool:
     waiting = segments(run)
     if not waiting or is_being_written(waiting[-1]):
-        notify(f"Skipped {run}: its training is running, and sends it by itself.")
+        notify(f"Skipped {run}: its training is running, and will send this spool by itself.")
         return True
     header = [read_header(segment) for segment in waiting][-1]
     folder = None
@@ -55,7 +55,7 @@ def _sync_run(run: Path, uri: str | None) -> bool:
         if header.get("folder") and os.path.isdir(header["folder"]):
             folder = header["folder"]
         elif database is not None and not database.is_absolute():
-            raise ValueError(f"{run} was meant for {uri} in a folder that is not here. Give --tracking-uri.")
+            raise ValueError(f"{run} was meant for {uri} in a folder that is not on this machine. Give --tracking-uri.")
     sent = SenderProcess(waiting[-1], uri, folder).finish(urgent=False)
     if sent:
         notify(f"Sent {run.name} to {without_credentials(uri)}.")

@@ -42,18 +42,24 @@ def browser_page():
             browser.close()
 
 
-def compare_runs(page, uri, experiment_id, metric="train/loss", runs=2, search=""):
-    """Open the experiment's charts, and return the chart of `metric` once it has a line for each run."""
-    view = "compareRunsMode=CHART&workflowType=machine_learning"
-    page.goto(f"{uri}/#/experiments/{experiment_id}/runs?{view}")
-    page.get_by_placeholder("Search metric charts").wait_for()
+def open_losses(page, uri, experiment):
+    """Click from the list of experiments to the table of the view "Losses", as docs/mlflow.md describes."""
+    page.goto(f"{uri}/#/experiments")
+    page.get_by_text("Model training", exact=True).click()
     for close in page.locator('[data-component-id="mlflow.assistant.chat_panel.close"]').all():
         close.click()
-    page.get_by_placeholder("Search metric charts").fill(search)  # charts far down the page are not drawn
+    page.get_by_role("link", name=experiment, exact=True).click()
+    page.get_by_role("button", name="Views").click()
+    page.get_by_text("Losses", exact=True).click()
+    page.get_by_text("viewing a shared view").wait_for()
+
+
+def open_chart(page, metric="train/loss", runs=2):
+    """Switch to the charts, and return that of `metric` once it has a line for each run. Nothing is scrolled."""
+    page.locator("label:has(input[value=CHART])").click()
     chart = page.get_by_test_id("experiment-view-compare-runs-card").filter(
         has=page.get_by_role("heading", name=metric, exact=True)
     )
-    chart.scroll_into_view_if_needed()
     chart.locator(".scatterlayer .js-line").nth(runs - 1).wait_for(state="attached")
     return chart
 
@@ -64,16 +70,15 @@ def save_picture(page, path):
     page.screenshot(path=path)
 
 
-def take_screenshot(database, experiment, path, metric="train/loss"):
-    """Serve a sqlite store on loopback, and save a picture of an experiment's runs side by side."""
-    from mlflow import MlflowClient
-
+def take_screenshot(database, experiment, path):
+    """Serve a sqlite store on loopback, and save a picture of the losses of an experiment that camshaft created."""
     server = Server(Path(database).absolute())
     server.start()
     try:
-        experiment_id = MlflowClient(server.uri).get_experiment_by_name(experiment).experiment_id
         with browser_page() as page:
-            compare_runs(page, server.uri, experiment_id, metric, search="^(train|valid)/")
+            open_losses(page, server.uri, experiment)
+            open_chart(page)
+            page.get_by_label("Hide banner").click()
             save_picture(page, path)
     finally:
         server.kill()

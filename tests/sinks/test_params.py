@@ -155,4 +155,5 @@ def test_only_an_experiment_that_camshaft_creates_is_tagged(uri, client):
     for name in ("theirs", "Default", "ours"):
         feed(MLflowSink(name, uri), started(name), ended(0))
     assert client.get_experiment_by_name("theirs").tags == client.get_experiment_by_name("Default").tags == {}
-    assert client.get_experiment_by_name("ours").tags["mlflow.experimentKind"] == "custom_model_development"
+    tags = client.get_experiment_by_name("ours").tags
+    assert tags["mlflow.experimentKind"] == "custom_model_development" and "mlflow.sharedViewState.losses" in tags

@@ -57,14 +57,14 @@ def choose_run(uri: str, experiment: str | None, parent_run_id: str | None) -> d
 
 
 def _check_for_databricks(fields: dict[str, Any]) -> None:
-    """It would refuse the experiment only once the sender asks, and the spool could then never be sent."""
+    """Check the name now. Databricks would refuse it only when the sender asks, leaving a spool that is never sent."""
     name = fields["experiment"]
     if fields["mlflow_run_id"] or fields["experiment_id"] or (fields["parent_run_id"] and not name):
         return
     if not (name or "").startswith("/"):
         raise ValueError(
-            f"On Databricks an experiment's name is a path in the workspace, and {name or 'Default'!r} is none. "
-            "Name one, as in MLflowSink(experiment='/Shared/demo')."
+            f"On Databricks an experiment's name must be a path in the workspace, not {name or 'Default'!r}. "
+            "Give a path, as in MLflowSink(experiment='/Shared/demo')."
         )
 
 

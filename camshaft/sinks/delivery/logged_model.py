@@ -74,7 +74,7 @@ def send(folder: Path, client: MlflowClient, run_id: str, lifeline: Lifeline) ->
     except MlflowException as error:
         if error.error_code != "ENDPOINT_NOT_FOUND":
             raise
-        lifeline.say("This MLflow server has no logged models, so it gets only the weights. That takes MLflow 3.")
+        lifeline.say("This MLflow server has no logged models, so it gets only the weights. Upgrade it to MLflow 3.")
         return None
     if model.status == LoggedModelStatus.READY:
         return str(model.model_id)

@@ -82,9 +82,9 @@ class RemoteRun:
         is_new_attempt = self._tags.get(_ATTEMPT_TAG) != repr(header["time"])
         if last and int(last[1]) > header["step"] and is_new_attempt and self._tags.get(RUN_TAG) == header["run_id"]:
             self._lifeline.say(
-                f"This run resumes at step {header['step']}, but has saved step {int(last[1])} before. MLflow keeps "
-                "the earlier values of the steps that it has. For a run of its own, copy the checkpoint's folder "
-                "into a new directory and train there."
+                f"This run resumes at step {header['step']}, but has saved step {int(last[1])} before. For the steps "
+                "that are trained again, MLflow keeps the earlier values. To get a new MLflow run, copy the "
+                "checkpoint's folder into a new directory and train there."
             )
 
     def end(self, ending: Mapping[str, Any]) -> None:
@@ -177,7 +177,7 @@ class RemoteRun:
         return new
 
     def _is_second_value(self, metric: Metric, first: Metric) -> bool:
-        """As opposed to a point that is sent again, or one of a step that a resumed run trains again."""
+        """Whether a step has a new value, as opposed to one that is sent again or trained again after a resume."""
         trained_again = metric.step > self._header["step"] and first.timestamp < int(self._header["time"] * 1000)
         return not trained_again and metric.timestamp > first.timestamp and _stored(metric) != _stored(first)
 

@@ -125,7 +125,7 @@ class Sender:
                     self._outbox.put(remote.add_settings(kind, step, values, defaults))
                 remote.send(batch.points)
                 if batch.damaged:
-                    self._lifeline.say(f"Skipped {batch.damaged} damaged lines of {reader.path}.")
+                    self._lifeline.say(f"Skipped {batch.damaged} damaged lines of {reader.path}. The rest is sent.")
                 reader.advance(batch.cursor)
                 self._lifeline.progress()
             elif ending is not None:

@@ -13,6 +13,7 @@ from mlflow.entities import Run, ViewType
 
 from camshaft.sinks.delivery.destination import sqlite_file
 from camshaft.sinks.delivery.lifeline import Lifeline
+from camshaft.sinks.delivery.views import experiment_tags
 from camshaft.sinks.values import encodable
 
 RUN_TAG = "camshaft.run_id"
@@ -28,7 +29,7 @@ def connect(uri: str, scratch: Path, lifeline: Lifeline) -> MlflowClient:
 
 
 def _create_database(database: Path, scratch: Path) -> None:
-    """Build it aside: one whose creation was cut short, or raced with another's, never opens again."""
+    """Build the database elsewhere, since one that is half made, or made by two processes at once, never opens."""
     with tempfile.TemporaryDirectory(prefix="camshaft-") as folder:
         MlflowClient(f"sqlite:///{folder}/mlflow.db").search_experiments(max_results=1)
         database.parent.mkdir(parents=True, exist_ok=True)
@@ -102,8 +103,7 @@ def _experiment_id(client: MlflowClient, header: Mapping[str, Any]) -> str:
     name = encodable(header.get("experiment") or "Default")
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
-        # Without this tag, the UI has to guess between its pages for training and for traces.
-        return client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})
+        return client.create_experiment(name, tags=experiment_tags())
     if experiment.lifecycle_stage != "active":
         remedy = f"mlflow experiments restore --experiment-id {experiment.experiment_id}"
         raise ValueError(f"The experiment {name!r} was deleted. Bring it back with: {remedy}")
