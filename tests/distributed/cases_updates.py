@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-from camshaft import AutoTrainer, Engine, Events, Every, Loader, TrainerStrategy, TrainStep, adopt
+from camshaft import AutoTrainer, DeviceConfig, Engine, Events, Every, Loader, TrainerStrategy, TrainStep, adopt
 from camshaft.handlers import (
     EMA,
     Accumulate,
@@ -246,6 +246,52 @@ def unused_and_unfrozen_parameters():
         run()
 
 
+class OutOfOrder(nn.Module):
+    """Its layers are defined in another order than they run in, and one runs only in validation."""
+
+    def __init__(self):
+        super().__init__()
+        layers = token_model()
+        self.head, self.body, self.calibration = layers[3], layers[0], token_model(seed=1)[3]
+
+    def forward(self, x):
+        hidden = self.body(x).tanh()
+        return self.head(hidden) + (0 if self.training else self.calibration(hidden))
+
+
+def decaying(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.1)
+
+
+@case(2, on_demand=0, prefetched=1)
+def what_a_validation_gathers_does_not_reach_the_next_update(prefetch):
+    model, plain = OutOfOrder(), OutOfOrder()
+    handlers = Shard(nn.Linear, prefetch=prefetch), EMA(0.9), Validate(Loader(SAMPLES, 8), Every(steps=1))
+    Engine(TrainStep(model, decaying(model), token_loss)).attach(*handlers).run(Loader(SAMPLES[:12], 2))
+    assert_same(model, plain_training(plain, decaying(plain), batched(SAMPLES[:12], 4)), 1e-11)
+
+
+@case(2, ddp=GradientSync, whole=Shard, once_a_window=lambda: Shard(nn.Linear, reduce_every_batch=False))
+def a_run_that_failed_within_a_pass_leaves_nothing_to_the_next(sync):
+    def fail_at_the_second_batch(*_):
+        if engine.state.iteration == 2:
+            raise KeyboardInterrupt
+
+    def in_the_backward_pass(layer, inputs, output):
+        output.register_hook(fail_at_the_second_batch)
+
+    for hook in (fail_at_the_second_batch, in_the_backward_pass):
+        engine, model = token_engine(handler := sync(), Accumulate(2))
+        with model[1].register_forward_hook(hook), pytest.raises(KeyboardInterrupt):
+            engine.run(Loader(SAMPLES, 2))
+        if isinstance(handler, Shard) and not hasattr(model, "reset_iter_state"):
+            with pytest.raises(RuntimeError, match="Build the model and the engine again"):
+                engine.run(Loader(SAMPLES, 2))
+            continue
+        engine.run(Loader(SAMPLES, 2))
+        assert_same(model, plain_tokens(batched(SAMPLES, 8)), 1e-11)
+
+
 @case(2, ddp=lambda: [GradientSync()], shard=FLAT["shard"])
 def compiled(strategy):
     graphs, backend = counting_backend()
@@ -305,6 +351,18 @@ def auto_trainer(options):
     plain = token_model()
     plain_training(plain, torch.optim.AdamW(plain.parameters(), 3e-4, weight_decay=0), batched(SAMPLES, 2 * world()))
     assert_same(model, plain, 1e-11)
+
+
+@case(2)
+def auto_trainer_refuses_ranks_whose_plans_differ():
+    def train(**options):
+        tokens = torch.zeros(2, [4, 4000][rank()], dtype=torch.long)
+        model, device = nn.Embedding(9, 9), DeviceConfig(cuda_available=False, gpu_memory_gb=1e-4)
+        return AutoTrainer(model, torch.optim.AdamW, [(tokens, tokens)], device, verbose=False, **options).train()
+
+    with pytest.raises(RuntimeError, match=r"DDP with full precision on rank 0, but MULTI_GPU_FSDP_FULL.*on rank 1"):
+        train()
+    assert train(force_strategy="multi_gpu_ddp").step == 1
 
 
 @case(2)

@@ -25,6 +25,7 @@ from camshaft.kit import (
 )
 
 from .calls import Calls
+from .leftovers import drop_prefetched, forget_failed_update
 from .precision import Dtypes, check_dtypes, keep_embeddings_wide, policy_for, weights_of_norms
 from .rebind import optimizers_following
 from .replicas import DEFAULT_TIMEOUT, Replicas, average_gradients, keep_generators_apart, start_equal
@@ -142,9 +143,11 @@ class Shard(Replicas):
         self.methods = (methods,) if isinstance(methods, str) else None if methods is None else tuple(methods)
         self._dtypes = Dtypes()
         self._calls: list[Calls] = []
-        self._is_narrow = self._holds_gradients = False
+        self._is_narrow = self._holds_gradients = self._has_failed = False
         self._roots: list[Any] = []
         self._units: list[Any] = []
+        #: For each root, the units inside it that are gathered ahead.
+        self._prefetched: dict[nn.Module, list[Any]] = {}
         self._usage: Usage | None = None
 
     def on_attach(self, attachment: Attachment) -> None:
@@ -172,7 +175,15 @@ class Shard(Replicas):
     def _reshard_after_earlier_calls(self, engine: Engine) -> None:
         for calls in self._calls:
             calls.abandon()
+        if self._has_failed:
+            forget_failed_update(self._roots, self._units)
+            self._has_failed = False
         self._reshard()
+
+    @on(Events.EXCEPTION_RAISED, phase=Phase.PLACE)
+    def _note_failure(self, engine: Engine, error: BaseException) -> None:
+        if self._usage is not None and run_of(engine).state.optimizers:  # evaluate() may fail amid a healthy update
+            self._has_failed = True
 
     @on(Events.STARTED, phase=Phase.DISTRIBUTE)
     def _shard(self, engine: Engine) -> None:
@@ -218,12 +229,15 @@ class Shard(Replicas):
         self._calls = [
             Calls(root, state, policy.param_dtype, self.methods or (), self._when_gathered) for root in inner
         ]
-        for layers in inner.values() if self.prefetch else ():
+        self._prefetched = inner if self.prefetch else {}
+        for layers in self._prefetched.values():
             self._set_prefetch(layers)
 
     def _when_gathered(self, unit: Any, inputs: Any = None) -> None:
         if self._usage is None:
             return
+        if unit in self._prefetched:
+            drop_prefetched(self._prefetched[unit])
         weights = self._usage.weights_of(unit)
         self._usage.watch(unit)
         self._dtypes.follow(unit, weights)

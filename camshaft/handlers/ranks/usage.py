@@ -41,10 +41,10 @@ class Usage:
 
     def watch(self, unit: nn.Module) -> None:
         """Call it when a unit has been gathered for a forward pass."""
-        if not self._state.window.is_open:
-            return
         number, places = self._units[unit]
-        self._units_run.append(number)
+        if self._state.window.is_open:
+            self._units_run.append(number)
+        # Outside an update too: FSDP gives zero gradients to any unit that it has gathered, as for a validation.
         for place in places:
             weight = getattr(*self._places[place])
             if weight.requires_grad and self._hooked.get(place) is not weight:
