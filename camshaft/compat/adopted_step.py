@@ -1,5 +1,6 @@
 """Our events around a step function that is not ours."""
 
+from collections import Counter
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -38,18 +39,29 @@ class AdoptedStep(Step):
         self._offered = self._applied = False
         self._skipped_beforehand: str | None = None
         self._norms: list[Tensor] = []
+        self._depths: Counter[Optimizer] = Counter()
         controller.listeners.add(Events.STARTED, self._hook_optimizers, Phase.PLAN)
         controller.listeners.add(Events.ITERATION_STARTED, self._before_batch, Phase.FINISH)
         controller.listeners.add(Events.ITERATION_COMPLETED, self._after_batch, Phase.PLACE)
 
     def _hook_optimizers(self, engine: IgniteEngine) -> None:
         for optimizer in self.optimizers:
-            self._state.run_contexts.callback(optimizer.register_step_pre_hook(self._before_update).remove)
+            self._state.run_contexts.callback(optimizer.register_step_pre_hook(self._enter_step).remove)
+            self._state.run_contexts.callback(optimizer.register_step_post_hook(self._leave_step).remove)
+
+    def _enter_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """torch calls the hooks again where a subclass's `step` calls `super().step()`. That is still one update."""
+        self._depths[optimizer] += 1
+        return self._before_update(optimizer, args, kwargs) if self._depths[optimizer] == 1 else None
+
+    def _leave_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._depths[optimizer] -= 1
 
     def _before_batch(self, engine: IgniteEngine) -> None:
         state, keeper = self._state, self._keeper
         self._offered = self._applied = False
         self._norms = []
+        self._depths.clear()  # a step that raised has called no closing hook
         keeper.batch_count = 0 if state.filler else self._count_targets(state.batch)
         keeper.own_count = keeper.own_count + keeper.batch_count
         if state.window.batches == 1:

@@ -50,6 +50,9 @@ class LoopHooks:
 
         def run() -> Any:
             if engine._internal_run_generator is None:  # otherwise it goes on after interrupt()
+                if contexts:
+                    dropped = RuntimeError("The run was interrupted, and the engine was then made to start over.")
+                    contexts.pop().__exit__(RuntimeError, dropped, None)
                 context = around()
                 context.__enter__()
                 contexts.append(context)

@@ -5,6 +5,7 @@ other's. A value that a user assigns to `engine.state` hides ours there, and the
 """
 
 import inspect
+from numbers import Integral
 from operator import attrgetter
 from typing import Any
 
@@ -59,7 +60,7 @@ class _Assignable(_Ours):
     def __set__(self, state: Any, value: Any) -> None:
         own = vars(state)[_LINK]
         if self._name == "max_steps":
-            meant_for_us = own.has_max_steps and (value is None or isinstance(value, int))
+            meant_for_us = own.has_max_steps and (value is None or isinstance(value, Integral))
         else:
             meant_for_us = own.prediction is not None
         if meant_for_us and self._name not in vars(state):

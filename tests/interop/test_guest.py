@@ -5,6 +5,7 @@ import itertools
 import warnings
 from unittest.mock import MagicMock, Mock
 
+import numpy as np
 import pytest
 import torch
 from ignite.engine import DeterministicEngine, Events, State, create_supervised_evaluator
@@ -335,7 +336,8 @@ def test_a_raised_max_iters_goes_on_within_the_epoch(how):
     assert [engine.run(data, max_iters=limit).iteration for limit in (5, 7)] == [5, 7] and model.w.item() == -223
 
 
-def test_max_steps_can_be_set_during_a_run_of_our_own_engine():
+@pytest.mark.parametrize("limit", [4, np.int64(4)])
+def test_max_steps_can_be_set_during_a_run_of_our_own_engine(limit):
     engine, _ = build("ours step")
-    engine.add_event_handler(Events.STARTED, lambda: setattr(engine.state, "max_steps", 4))
+    engine.add_event_handler(Events.STARTED, lambda: setattr(engine.state, "max_steps", limit))
     assert engine.run(batches(1, 2, 3), max_epochs=3).step == 4

@@ -283,3 +283,31 @@ def test_a_skip_leaves_the_weights_of_an_optimizer_with_a_closure_unmoved(event,
     )
     weights = record(trainer, Events.ITERATION_COMPLETED, lambda _: model.w.item())
     assert trainer.run(ONES[:2]).step == 1 and weights == pytest.approx([0, 3])
+
+
+def halve_the_gradients(engine):
+    engine.add_event_handler(Events.GRADIENTS_READY, lambda: engine.state.window.scale_gradients(0.5))
+
+
+def test_an_optimizer_that_calls_its_base_class_makes_one_update():
+    class Extended(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    model = Weight()
+    torch.optim.SGD(model.parameters())  # torch gives a class's `step` its hooks when the first instance is made
+    optimizer = Extended(model.parameters(), lr=1)
+    trainer = adopt(create_supervised_trainer(model, optimizer, mean_loss), model, optimizer)
+    halve_the_gradients(trainer.attach(h.ClipGradients(9.0)))
+    assert trainer.run([gradients(4)] * 2).metrics["train/grad_norm"] == 4 and model.w.item() == -4
+
+
+def test_starting_over_after_an_interrupt_ends_the_paused_run_first(build):
+    engine, model = build(h.EventBus(sink := Recorder()))
+    halve_the_gradients(engine)
+    with engine.add_event_handler(Events.ITERATION_COMPLETED(once=2), engine.interrupt):
+        engine.run(ONES, max_epochs=2)
+    engine.state.max_epochs = None
+    with pytest.warns(UserWarning, match="start over"):
+        assert engine.run(ONES).step == 4 and model.w.item() == -3
+    assert [each.values["status"] for each in sink.of("run_ended")] == ["FAILED", "FINISHED"]
