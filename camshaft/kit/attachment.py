@@ -16,7 +16,8 @@ class Attachment:
     """The object through which a handler tells the engine what it needs.
 
     The engine passes one to `Handler.on_attach`, so you do not make one yourself. What the handler asks for holds
-    for every run of the engine, until the handler is detached.
+    for every run of the engine, until the handler is detached. A handler is refused if it asks for another value
+    of an option than an attached handler has, or adds another object under the same name.
 
     Args:
         run: The engine's `Run`.

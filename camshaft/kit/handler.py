@@ -29,7 +29,7 @@ def on(event: Any, phase: Phase = Phase.DEFAULT) -> Callable[[Method], Method]:
         A decorator that leaves the method as it is, apart from the mark.
 
     Raises:
-        TypeError: `phase` is not a member of `Phase`.
+        TypeError: The event is left out, or `phase` is not a member of `Phase`.
 
     Examples:
         >>> from camshaft import Engine, Events, Handler, Phase, on
@@ -41,6 +41,8 @@ def on(event: Any, phase: Phase = Phase.DEFAULT) -> Callable[[Method], Method]:
         epoch 2
         epoch 4
     """
+    if inspect.isfunction(event):
+        raise TypeError(f"on needs an event, as in @on(Events.STARTED), and {event.__name__} has none.")
     if not isinstance(phase, Phase):
         raise TypeError(f"phase must be a member of Phase, such as Phase.CLIP, not {phase!r}.")
 
@@ -173,9 +175,14 @@ class Handler:
             raise RuntimeError(f"{self.name} cannot be attached during a run. Attach it before you call run().")
         self._check_needs(run)
         attachment = Attachment(run, self.name, needs)
-        attachment.claim(*self.claims)
+        attachment.claim(*([self.claims] if isinstance(self.claims, str) else self.claims))
+        size = run.state.window.size
         self.on_attach(attachment)
+        if run.state.window.size != size:
+            needs.data["window_size"] = run.state.window.size  # so that detaching the handler undoes it
         self._check_name(run)
+        for other, theirs in controller.attached:
+            _check_requests(f"{self.name} and {other.name}", needs, theirs)
         controller.set_attached([*controller.attached, (self, needs)])
         self.camshaft_attached = True
         marks: dict[str, list[tuple[Any, Phase]]] = {}
@@ -221,3 +228,14 @@ class Handler:
                 raise ValueError(f"This {self.name} is attached already. Attach each handler only once.")
             if other.name == self.name and hasattr(self, "state_dict") and hasattr(other, "state_dict"):
                 raise ValueError(f"Two handlers with state are both called {self.name!r}. Give each its own name=.")
+
+
+def _check_requests(both: str, ours: Needs, theirs: Needs) -> None:
+    """Otherwise the handler whose name sorts last would silently have its way."""
+    asked = theirs.data | theirs.layout
+    for option, value in (ours.data | ours.layout).items():
+        if asked.get(option, value) != value:
+            raise ValueError(f"{both} conflict: they need {option}={value!r} and {option}={asked[option]!r}.")
+    for name, holder in ours.extra.items():
+        if theirs.extra.get(name, holder) is not holder:
+            raise ValueError(f"{both} conflict: each would save another object as {name!r}. Rename one of them.")

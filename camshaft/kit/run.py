@@ -263,6 +263,9 @@ class Run:
         if self.is_active:
             raise RuntimeError(f"{handler.name} cannot be detached during a run. Detach it before or after.")
         self._controller.listeners.remove(handler)
+        for each, needs in self._controller.attached:
+            if each is handler and needs.data.keys() & {"window_size", "window_samples"}:
+                self.state.window.size = 1
         self._controller.set_attached([pair for pair in self._controller.attached if pair[0] is not handler])
 
     # Asking all ranks

@@ -9,7 +9,7 @@ from ignite.engine import Engine as StockEngine
 from torch import nn
 
 import camshaft.handlers
-from camshaft import Engine, Events, Every, Handler, Phase, TrainStep, load_model, on
+from camshaft import Engine, Events, Every, Handler, Loader, Phase, TrainStep, load_model, on
 from camshaft.handlers import EMA, Accumulate, Checkpoint, ClipGradients, EarlyStopping, EventBus, Shard, Validate
 from camshaft.kit import Claim, Scores, run_of, scored_batches, validating
 from tests.support import ROOT, Recorder, Weight, from_the_docs, gradients, record, stop_at, weight_engine
@@ -243,3 +243,34 @@ def test_a_value_reported_just_before_a_validation_is_the_trainings(event):
     engine.add_event_handler(event, lambda: engine.state.window.report("mine", engine.state.step))
     assert "valid/mine" not in engine.run([gradients(1)] * 3).metrics
     assert sink.series("train/mine") == {1: 1, 2: 2, 3: 3}
+
+
+@pytest.mark.parametrize("options", [{"n": 2}, {"samples": 2}])
+def test_a_detached_handler_no_longer_sets_the_windows_size(options):
+    engine, _ = weight_engine(accumulate := Accumulate(**options))
+    data = Loader([(1.0, 0.0)] * 4, 1)
+    assert engine.run(data).step == 2
+    run_of(engine).detach(accumulate)
+    assert engine.run(data).step == 4
+
+
+@pytest.mark.parametrize(
+    ("ask", "values", "words"),
+    [
+        (lambda attachment, value: attachment.need_data(uneven=value), ("fill", "stop"), "uneven='stop' and"),
+        (lambda attachment, value: attachment.need_layout(timeout=value), (5, 9), "timeout=9 and timeout=5"),
+        (lambda attachment, value: attachment.add_state("teacher", value), (Weight(), Weight()), "as 'teacher'"),
+    ],
+)
+def test_handlers_may_ask_for_the_same_thing_but_not_for_opposite_things(ask, values, words):
+    class Asks(Handler):
+        def __init__(self, value, name):
+            super().__init__(name=name)
+            self.value = value
+
+        def on_attach(self, attachment):
+            ask(attachment, self.value)
+
+    engine, _ = weight_engine(Asks(values[0], "a"), Asks(values[0], "b"))
+    with pytest.raises(ValueError, match=f"c and a conflict.*{words}"):
+        engine.attach(Asks(values[1], "c"))

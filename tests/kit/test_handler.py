@@ -81,3 +81,16 @@ def test_twins_with_state_need_names():
     weight_engine(Stateful(name="a"), Stateful(name="b"))
     with pytest.raises(ValueError, match="its own name="):
         weight_engine(Stateful(), Stateful())
+
+
+def test_a_mark_with_no_event_is_refused():
+    with pytest.raises(TypeError, match="on needs an event"):
+        on(lambda self, engine: None)
+
+
+def test_a_claim_with_no_comma_after_it_is_one_claim():
+    def claiming(claim):
+        return type("Claims", (Handler,), {"claims": claim})()
+
+    with pytest.raises(ValueError, match="both would draw a plot"):
+        weight_engine(claiming("write a table"), claiming("draw a plot"), claiming("draw a plot"))
