@@ -41,7 +41,7 @@ class Means:
         # A name, a value, what to multiply it by, and the count that it stands for.
         self._entries: list[tuple[str, Number, Number, Number]] = []
         if totals:
-            self._entries = [(name, total, 1, count) for name, (total, count) in totals.items()]
+            self._entries = [(name, total, 1, count) for name, (total, count) in totals.items() if count]
 
     def add(self, values: Mapping[str, Number], count: Number, *, part_of: str | None = None) -> None:
         """Add one batch's values.
@@ -131,7 +131,7 @@ class Means:
             Python numbers by name. A name that has no targets on any rank is left out.
         """
         if layout.world_size == 1 and (single := self._if_single()):
-            return _summed({name: float(value) for name, value in single.items()})
+            return _summed({name: float(single[name]) for name, *_, count in self._entries if count})
         totals, *others = gather_json(layout, self.totals())
         for name, (total, count) in (pair for other in others for pair in other.items()):
             before = totals.get(name, (0.0, 0.0))

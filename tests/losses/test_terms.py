@@ -6,9 +6,10 @@ import pytest
 import torch
 from ignite.engine import Engine as StockEngine
 
-from camshaft import Engine, Events, Every, Loader, TrainStep
+from camshaft import Engine, Events, Every, Loader, State, TrainStep
 from camshaft.checks import check_split
 from camshaft.handlers import Accumulate, Checkpoint, EventBus, MixedPrecision, Validate
+from camshaft.kit import Means
 from tests.losses.two_tasks import TwoHeads, adamw, counts, plain_total, task_samples, task_step, two_means
 from tests.support import Recorder, Stream, assert_same, batched, from_the_docs, plain_training, stop_at
 
@@ -94,3 +95,10 @@ def test_counting_a_window_first_cannot_follow_set_data():
     engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: engine.set_data([]))
     with pytest.raises(NotImplementedError, match="A step with counts= must know"):
         engine.run(batched(SAMPLES, 2))
+
+
+def test_a_mean_whose_count_is_a_tensor_of_zero_is_left_out():
+    means = Means()
+    means.add({"box": torch.tensor(torch.nan)}, torch.tensor(0))
+    means.add({"label": 2.0}, torch.tensor(3))
+    assert means.over_ranks(State().layout) == Means(means.totals()).on_device() == {"label": 2}
