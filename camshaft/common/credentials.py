@@ -13,17 +13,24 @@ _ASSIGNED = re.compile(
 )
 _HEADER = re.compile(r"(?i)(authorization['\"]?\s?[:=]\s?['\"]?(?:bearer|basic) )[\w.~+/=-]+")
 # A bare "token" at the end is no sign: pad_token and eos_token are ordinary settings.
-_SECRET_NAME = re.compile(
-    r"(?i)(password|passwd|secret|(api|access|secret|private|account|master|sas|encryption)[_-]?key|access_key_id"
-    r"|(^|[./]|(api|access|auth|hf|hub|tracking|session|databricks|github|aws|storage|sas|bearer)[_-]?)token)$"
+_SECRET_WORDS = (
+    r"(?:password|passwd|secret|(?:api|access|secret|private|account|master|sas|encryption)[_-]?key|access_key_id"
+    r"|(?:api|access|auth|hf|hub|tracking|session|databricks|github|aws|storage|sas|bearer)[_-]?token)"
 )
+_SECRET_NAME = re.compile(rf"(?i)(?:{_SECRET_WORDS}|(?P<bare>(?:^|[./])token))$")
+# As in the text of a dict or a dataclass: {'password': 'hunter2'}, or Config(password='hunter2').
+_QUOTED = re.compile(rf"""(?i)((?:{_SECRET_WORDS}|\btoken)(?:['"]: ?|=)(['"]))(?:\\.|(?!\2)[^\\\n])+""")
+
+
+def names_a_secret(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
 
 
 def scrub(text: str) -> str:
     """Hide credentials in URLs and headers, and the values of secret environment variables."""
     for name in os.environ:
         # Replacing a very short value would mangle ordinary text.
-        if _SECRET_NAME.search(name) and len(os.environ[name]) >= 6:
+        if names_a_secret(name) and len(os.environ[name]) >= 6:
             text = text.replace(os.environ[name], _HIDDEN)
     text = _USER_INFO.sub(f"{_HIDDEN}@", text)
     return _HEADER.sub(rf"\1{_HIDDEN}", _ASSIGNED.sub(rf"\1{_HIDDEN}", text))
@@ -34,12 +41,15 @@ def scrub_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     clean: dict[str, Any] = {}
     for key, value in settings.items():
         name = str(key)
-        if isinstance(value, Mapping) and value:
+        secret = _SECRET_NAME.search(name)
+        if secret and not secret["bare"] and not isinstance(value, bool | None):  # a number or a mapping too
+            clean[name] = _HIDDEN
+        elif isinstance(value, Mapping) and value:
             clean |= scrub_settings({f"{name}.{inner}": item for inner, item in value.items()})
         elif value is None or isinstance(value, int | float):
             clean[name] = value
         else:
-            clean[name] = _HIDDEN if _SECRET_NAME.search(name) else scrub(str(value))
+            clean[name] = _HIDDEN if secret else scrub(_QUOTED.sub(rf"\1{_HIDDEN}", str(value)))
     return clean
 
 

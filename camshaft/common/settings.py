@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from camshaft.common.credentials import scrub, without_credentials
+from camshaft.common.credentials import names_a_secret, scrub, without_credentials
 
 _SECRET = re.compile("password|passwd|secret|credential|api_?key|(^|_)token$", re.IGNORECASE)
 
@@ -33,7 +33,9 @@ def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: _plain(value)
         for name, value in settings.items()
-        if value is not None and not _is_empty(value) and not _SECRET.search(name.split(".")[-1])
+        if value is not None
+        and not _is_empty(value)
+        and not (names_a_secret(name) or _SECRET.search(name.split(".")[-1]))
     }
 
 
