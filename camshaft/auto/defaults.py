@@ -82,10 +82,8 @@ def sample_batch(data: Any, context_length: int, *, stretch: bool, most: int | N
     batch = _peek(data, most)
     if batch is None:
         tokens = torch.zeros(getattr(data, "batch_size", None) or 1, context_length, dtype=torch.long)
-        return (
-            tokens,
-            tokens,
-        ), f"A stream cannot be read ahead, so the estimate assumes batches of {tuple(tokens.shape)} tokens."
+        note = f"The data cannot be read ahead, so the estimate assumes batches of {tuple(tokens.shape)} tokens."
+        return (tokens, tokens), note
     which = "longest" if isinstance(data, Loader) and data.lengths is not None else "first"
     if not stretch:
         return batch, f"Activations are for the shapes of the {which} batch."
@@ -94,9 +92,8 @@ def sample_batch(data: Any, context_length: int, *, stretch: bool, most: int | N
         tokens = tensor.ndim == 2 and not tensor.is_floating_point()
         return tensor.new_zeros(len(tensor), max(context_length, tensor.shape[1])) if tokens else tensor
 
-    return map_tensors(
-        batch, lengthened
-    ), f"Activations are for the {which} batch, with at least {context_length} tokens a row."
+    note = f"Activations are for the {which} batch, with at least {context_length} tokens a row."
+    return map_tensors(batch, lengthened), note
 
 
 def _peek(data: Any, most: int | None) -> Any:

@@ -88,8 +88,13 @@ def _in_a_child(measure: Callable[[], int]) -> int:
         writer.send_bytes(answer.encode())
 
     child = context.Process(target=work)
-    child.start()
-    writer.close()
+    try:
+        child.start()
+    except (AssertionError, OSError) as error:  # a daemon, such as a pool's worker, may have no children
+        reader.close()
+        raise ChildProcessError("no process could be started for it") from error
+    finally:
+        writer.close()
     try:
         answer = reader.recv_bytes().decode() if reader.poll(_TRACE_SECONDS) else "it took too long"
     except EOFError:

@@ -78,16 +78,16 @@ def make_plan(
     chosen = next((option for option in options if option.needs <= budget), options[-1])
     precision, why = choose_precision(hardware, preset, use_amp)
     parts = ", ".join(
-        f"{name} {_size(getattr(memory, name))}" for name in ("weights", "gradients", "optimizer", "activations")
+        f"{name} {format_size(getattr(memory, name))}" for name in ("weights", "gradients", "optimizer", "activations")
     )
     reasons = [
-        f"The run has {_processes(hardware)}. A process has {_size(hardware.memory)} of memory, "
-        f"of which the preset {preset!r} may fill {_size(budget)}.",
-        f"A whole copy of the model needs about {_size(memory.total)}: {parts}.",
+        f"The run has {_processes(hardware)}. A process has {format_size(hardware.memory)} of memory, "
+        f"of which the preset {preset!r} may fill {format_size(budget)}.",
+        f"A whole copy of the model needs about {format_size(memory.total)}: {parts}.",
         *memory.notes,
         *([f"{forced.name} was asked for."] if forced else []),
         *(
-            f"{option.label}: {_size(option.needs)} per process, which {_VERDICTS[option.needs <= budget]}."
+            f"{option.label}: {format_size(option.needs)} per process, which {_VERDICTS[option.needs <= budget]}."
             for option in options[: options.index(chosen) + 1]
         ),
         why,
@@ -100,7 +100,8 @@ def make_plan(
         reasons.append("Sharding needs several processes, so nothing is sharded or offloaded.")
     if hardware.visible_gpus > hardware.local_processes:
         idle = hardware.visible_gpus - hardware.local_processes
-        reasons.append(f"{idle} GPUs are idle. To use them: torchrun --nproc-per-node {hardware.visible_gpus} SCRIPT")
+        command = f"torchrun --nproc-per-node {hardware.visible_gpus} SCRIPT"
+        reasons.append(f"{idle} {'GPU is' if idle == 1 else 'GPUs are'} idle. To use every GPU: {command}")
     guard, fits = preset == "conservative", chosen.needs <= budget
     return Plan(chosen.strategy, chosen.offload, precision, guard, chosen.needs, fits, tuple(reasons), chosen.recompute)
 
@@ -146,5 +147,9 @@ def _processes(hardware: Hardware) -> str:
     return f"{hardware.processes} process{'es' * (hardware.processes > 1)} on {hardware.kind}"
 
 
-def _size(size: float) -> str:
-    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / 2**20:.1f} MiB"
+def format_size(size: float) -> str:
+    """Write a number of bytes in the largest unit that it fills."""
+    for unit, name in (GIB, "GiB"), (2**20, "MiB"), (2**10, "KiB"):
+        if size >= unit:
+            return f"{size / unit:.1f} {name}"
+    return f"{size:.0f} B"

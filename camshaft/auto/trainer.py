@@ -19,17 +19,18 @@ import camshaft.handlers as handlers
 from camshaft.auto.defaults import build_optimizer, forward_for, sample_batch
 from camshaft.auto.hardware import DeviceConfig, TrainerStrategy, detect
 from camshaft.auto.memory import estimate
-from camshaft.auto.plan import PRESETS, choose_precision, make_plan
+from camshaft.auto.plan import PRESETS, choose_precision, format_size, make_plan
 from camshaft.auto.recomputing import blocks_to_recompute, recomputing
 from camshaft.common.notices import notify, warn
 from camshaft.common.options import check_choice, check_flags, check_integer, check_positive
 from camshaft.core.engine import Engine
+from camshaft.core.events import Events, Phase
 from camshaft.core.passes import Forward
 from camshaft.core.state import State
 from camshaft.data.loader import Loader
 from camshaft.distributed.launch import launch
 from camshaft.handlers.ranks.units import shard_units
-from camshaft.kit import run_of
+from camshaft.kit import gather_json, run_of
 from camshaft.kit.every import Every
 from camshaft.kit.handler import Handler
 from camshaft.sinks import ConsoleSink, MLflowSink
@@ -59,9 +60,9 @@ class AutoTrainer(Engine):
     **The memory estimate** adds the weights, the gradients of trainable parameters, the optimizer's state and the
     activations. The state is measured on a small copy of the optimizer. The activations are traced in a forked process,
     with tensors that have shapes and no data. The trace uses the first batch, or the longest samples of a `Loader` that
-    has `lengths`. It fails for a model whose control flow depends on values. By torch's source, it also fails on a
-    machine with a GPU once this process has run a backward pass. The activations are then a rough guess, and the plan
-    says so.
+    has `lengths`. It fails for a model whose control flow depends on values, and in a worker of a
+    `multiprocessing.Pool`. By torch's source, it also fails on a machine with a GPU once this process has run a
+    backward pass. The activations are then a rough guess, and the plan says so.
 
     Args:
         model: The model. By default it takes token ids, and returns logits of the shape `[batch, context, vocabulary]`
@@ -76,10 +77,11 @@ class AutoTrainer(Engine):
         grad_accum_steps: The number of batches in an update.
         use_amp: Whether to use mixed precision: bf16 where the GPU has it, else fp16. A CPU keeps full precision.
         loss: A loss class, instance or function. The default is the cross-entropy over tokens. The model's own loss is
-            used with `loss=None`, and by default if the batches are mappings with "labels".
+            used with `loss=None`, and by default if the batches are mappings with "labels". A stream's batches cannot
+            be looked at beforehand, so there you must pass `loss=None`.
         callbacks: Further handlers. On several ranks, add `Seed` so that the ranks' dropout differs.
-        scheduler: A torch scheduler to use in place of `WarmupCosine`, or a function that builds one from the
-            optimizer. A `ReduceLROnPlateau` follows `valid/loss`.
+        scheduler: A torch scheduler to use in place of `WarmupCosine`, or a function that builds one from an
+            optimizer, and is called for each. A `ReduceLROnPlateau` follows `valid/loss`.
         grad_clip_norm: The norm to which `ClipGradients` limits the gradients. By default they are not clipped.
         warmup_steps: The length of the warm-up, as in `WarmupCosine`.
         total_steps: The length of the schedule, as in `WarmupCosine`. It is also the default limit of `train`.
@@ -230,12 +232,14 @@ class AutoTrainer(Engine):
             *callbacks,
         ]
         self.attach(*self.handlers)
+        if hardware.processes > 1:  # as soon as the ranks have met, and before any of them spreads the model
+            self._controller.listeners.add(Events.STARTED, self._compare_plans, Phase.PARTITION)
         if verbose and launch().rank == 0:
             script = shlex.join(sys.argv) if sys.argv[0].endswith(".py") else "your_script.py"
             notify(str(self.plan).replace("SCRIPT", script))
         if not self.plan.fits:
             warn(
-                f"Training may not fit: it needs about {self.plan.memory_bytes / 2**30:.1f} GiB per process. "
+                f"Training may not fit: it needs about {format_size(self.plan.memory_bytes)} per process. "
                 "Use smaller batches with samples_per_step or grad_accum_steps, or more processes."
             )
 
@@ -253,6 +257,7 @@ class AutoTrainer(Engine):
 
         Raises:
             ValueError: A limit is not a positive integer.
+            RuntimeError: The ranks' plans differ in their strategy or precision.
         """
         check_integer("epochs", epochs, optional=True)
         if epochs is None and max_steps is None:
@@ -262,6 +267,17 @@ class AutoTrainer(Engine):
             run_of(self).detach(self._stopper)
             self.handlers.remove(self._stopper)
         return self.run(self.dataloader, max_epochs=epochs, max_steps=max_steps)
+
+    def _compare_plans(self, engine: Engine) -> None:
+        """Each rank has made its plan alone. Ranks that differ would hang, or add scaled gradients to unscaled ones."""
+        own = f"{self.plan.strategy.name} with {self.plan.precision or 'full precision'}"
+        plans = gather_json(run_of(engine).state.layout, own)
+        if other := next((rank for rank, plan in enumerate(plans) if plan != plans[0]), None):
+            raise RuntimeError(
+                f"AutoTrainer chose {plans[0]} on rank 0, but {plans[other]} on rank {other}, since the ranks' first "
+                "batches or devices differ. Pass force_strategy to give all ranks one strategy, or use_amp=False to "
+                "give them one precision."
+            )
 
     def _for_the_update(self, given: "_Arguments") -> Iterable[Handler]:
         if given["grad_accum_steps"] > 1:
@@ -302,11 +318,10 @@ class AutoTrainer(Engine):
             "use_warmup_cosine is off" if scheduler is None else "a scheduler is given", "warmup_steps", "min_lr"
         )
         if scheduler is not None:
-            if not hasattr(scheduler, "optimizer") and callable(scheduler):  # a function that builds one
-                scheduler = scheduler(self.state.optimizers[0])
-            yield handlers.Schedule(
-                scheduler, metric="valid/loss" if isinstance(scheduler, ReduceLROnPlateau) else None
-            )
+            builds_one = callable(scheduler) and not hasattr(scheduler, "optimizer")
+            for index, each in enumerate(map(scheduler, self.state.optimizers) if builds_one else [scheduler]):
+                metric = "valid/loss" if isinstance(each, ReduceLROnPlateau) else None
+                yield handlers.Schedule(each, metric=metric, name=f"Schedule({index})" if index else None)
 
     def _for_watching(self, given: "_Arguments") -> Iterable[Handler]:
         validated, when = given["valid_data"] is not None, given["when"]

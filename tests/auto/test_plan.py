@@ -51,6 +51,11 @@ def test_idle_gpus_get_the_command_that_uses_them():
     assert "torchrun" not in str(make_plan(cards(), adam(1)))
 
 
+def test_sizes_are_written_in_a_unit_that_shows_them():
+    plan = make_plan(cards(1), Memory(20, 1536, 3 * 2**20, 2 * GIB))
+    assert "weights 20 B, gradients 1.5 KiB, optimizer 3.0 MiB, activations 2.0 GiB" in str(plan)
+
+
 def test_a_forced_strategy():
     assert make_plan(cards(), adam(1), forced=Strategy.MULTI_GPU_FSDP_HYBRID).strategy == Strategy.MULTI_GPU_FSDP_HYBRID
     with pytest.raises(ValueError, match=r"torchrun.*SINGLE_GPU"):

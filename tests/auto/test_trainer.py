@@ -1,6 +1,7 @@
 import copy
 import functools
 import json
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -124,7 +125,7 @@ def test_a_built_optimizer_keeps_its_rate_and_too_little_memory_is_warned_of():
     model = token_model()
     with pytest.warns(UserWarning, match="learning_rate=0.1 has no effect"):
         quiet(model, torch.optim.SGD(model.parameters()), learning_rate=0.1)
-    with pytest.warns(UserWarning, match="may not fit"):
+    with pytest.warns(UserWarning, match=r"may not fit: it needs about [\d.]+ KiB"):
         quiet(device=DeviceConfig(cuda_available=False, gpu_memory_gb=1e-9))
 
 
@@ -191,3 +192,18 @@ def test_memory_is_estimated_for_the_longest_batch_that_a_rank_can_get():
     loader = Loader(rows, 4, lengths=list(map(len, rows)), collate_fn=nn.utils.rnn.pad_sequence)
     batch, note = sample_batch(loader, 1024, stretch=False, most=2)
     assert batch.shape == (9, 2) and "longest" in note
+
+
+def test_a_function_builds_a_scheduler_for_each_optimizer():
+    model = token_model()
+    optimizers = [torch.optim.SGD(model[index].parameters(), lr=1.0) for index in (0, 3)]
+    quiet(model, optimizers, scheduler=lambda each: torch.optim.lr_scheduler.ExponentialLR(each, 0.5)).train(
+        max_steps=2
+    )
+    assert [each.param_groups[0]["lr"] for each in optimizers] == [0.25, 0.25]
+
+
+def test_it_trains_in_a_daemon_such_as_the_worker_of_a_pool(monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    trainer = quiet()
+    assert "no process could be started" in str(trainer.plan) and trainer.train().step == 6

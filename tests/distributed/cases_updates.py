@@ -1,6 +1,7 @@
 """Many ranks take the update of one process."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -358,7 +359,9 @@ def auto_trainer_refuses_ranks_whose_plans_differ():
     def train(**options):
         tokens = torch.zeros(2, [4, 4000][rank()], dtype=torch.long)
         model, device = nn.Embedding(9, 9), DeviceConfig(cuda_available=False, gpu_memory_gb=1e-4)
-        return AutoTrainer(model, torch.optim.AdamW, [(tokens, tokens)], device, verbose=False, **options).train()
+        with pytest.warns(UserWarning, match="may not fit") if rank() else nullcontext():
+            trainer = AutoTrainer(model, torch.optim.AdamW, [(tokens, tokens)], device, verbose=False, **options)
+        return trainer.train()
 
     with pytest.raises(RuntimeError, match=r"DDP with full precision on rank 0, but MULTI_GPU_FSDP_FULL.*on rank 1"):
         train()
