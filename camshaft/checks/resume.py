@@ -24,7 +24,7 @@ def check_resume(build: Build, *, steps: int = 4) -> PromiseReport:
     saved, an attribute that nothing saves, or a run that is not repeatable at all.
 
     It runs in one process. Your `Checkpoint`, `EventBus` and `Profile` are detached first, so they write nothing.
-    The check's own checkpoints go to a temporary folder.
+    The check's own checkpoints go to a temporary folder, with your `Checkpoint`'s `extra` and `save_frozen`.
 
     Args:
         build: A function that makes a new model and engine at each call, and returns `(engine, data)`. It is called
@@ -82,12 +82,13 @@ def _try(build: Build, steps: int, *, short_epochs: bool) -> PromiseReport:
 
 class _Attempt:
     def __init__(self, build: Build, folder: str, steps: int, stop: int | None, short_epochs: bool) -> None:
-        self.run, data = built(build)
+        self.run, data, users = built(build)
         engine, state = self.run.engine, self.run.state
         self.batches: dict[int, int | None] = {}
         self.rates: dict[int, Any] = {}
         self.at_start: dict[str, Any] = {}
-        self._saver = Checkpoint(folder, Every(steps=steps), keep_last=1)
+        extra, save_frozen = (None, True) if users is None else (users.extra, users.save_frozen)
+        self._saver = Checkpoint(folder, Every(steps=steps), keep_last=1, extra=extra, save_frozen=save_frozen)
         self._saver.attach(engine)
         engine.add_event_handler(Events.STARTED, lambda: self.at_start.update(self.attributes()))
         engine.add_event_handler(

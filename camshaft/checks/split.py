@@ -1,6 +1,7 @@
 """Trying on the user's own engine that splitting a batch changes nothing."""
 
 import warnings
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -42,14 +43,15 @@ def check_split(build: Build, *, steps: int = 3) -> PromiseReport:
     Args:
         build: A function that makes a new model and engine at each call, and returns `(engine, data)`. The global
             random generators are seeded before each call.
-        steps: How many of the data's first batches to try.
+        steps: How many of the data's first batches to try. Under `Alternate`, at least one is tried for each turn.
 
     Returns:
         A report that prints, with `ok`, `largest_difference`, `first_tensor` and `cause`. The difference is relative
         to each parameter's largest gradient. `first_tensor` and `cause` are None if the check passes.
 
     Raises:
-        ValueError: The engine has run before or has no `Step`, or none of the batches has two samples.
+        ValueError: The engine has run before or has no `Step`. Also if none of the batches has two samples, a batch
+            cannot be cut, or none gives finite gradients.
         TypeError: `build` does not return `(engine, data)`.
         RuntimeError: The program was launched on several ranks.
 
@@ -68,27 +70,35 @@ def check_split(build: Build, *, steps: int = 3) -> PromiseReport:
     check_integer("steps", steps)
     with preserved_randomness(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*in a row were skipped|.*counts=lambda")  # the report says what matters
-        run, data = built(build)
+        run, data, _ = built(build)
         if run.step is None:
             raise ValueError(
                 "check_split accumulates gradients, which an adopted step function cannot do. Use a TrainStep."
             )
-        batches = [batch for batch in islice(data, steps) if (batch_size(batch) or 0) > 1]
+        batches = [batch for batch in islice(data, max(steps, len(run.step.cycle))) if (batch_size(batch) or 0) > 1]
         if not batches:
             raise ValueError("check_split needs batches of at least two samples, along the tensors' first dimension.")
         whole = _Gradients(run, batches, 1)
-        split = _Gradients(built(build)[0], [part for batch in batches for part in _cut(batch)], 2)
+        split = _Gradients(built(build).run, [part for batch in batches for part in _cut(batch)], 2)
+    pairs = [pair for pair in zip(whole.steps, split.steps, strict=True) if _are_finite(pair[0])]
+    if not pairs:
+        raise ValueError(
+            "check_split has nothing to compare, since none of the batches gave finite gradients. Attach "
+            "GuardNonFinite to a run to find the cause. Under fp16, give MixedPrecision a smaller init_scale."
+        )
     differences: dict[str, float] = {}
-    for expected, found in zip(whole.steps, split.steps, strict=True):
-        floor = max((float(gradient.abs().max()) for gradient in expected.values()), default=0) * 1e-2 + 1e-300
+    for expected, found in pairs:
+        floor = max(float(gradient.abs().max()) for gradient in expected.values()) * 1e-2 + 1e-300
         for name, gradient in expected.items():
             relative = difference(gradient, found.get(name, gradient * 0)) / max(float(gradient.abs().max()), floor)
             differences[name] = max(differences.get(name, 0.0), relative)
     first = next((name for name, size in differences.items() if not size <= whole.tolerance), None)
     cause = None if first is None else _split_cause(run, whole, split)
-    return PromiseReport(
-        "Splitting a batch does not change the update", max(differences.values(), default=0), first, cause
-    )
+    return PromiseReport("Splitting a batch does not change the update", max(differences.values()), first, cause)
+
+
+def _are_finite(gradients: dict[str, Tensor]) -> bool:
+    return bool(gradients) and all(gradient.isfinite().all() for gradient in gradients.values())
 
 
 def _cut(batch: Any) -> list[Any]:
@@ -96,7 +106,17 @@ def _cut(batch: Any) -> list[Any]:
     spans = slice(max(size // 3, 1)), slice(max(size // 3, 1), None)
     if type(batch) in (tuple, list) and all(type(part) in (tuple, list) and len(part) == size for part in batch):
         return [[part[span] for part in batch] for span in spans]  # each part lists the samples, as for detection
-    return [map_tensors(batch, lambda t, span=span: t[span] if t.ndim and len(t) == size else t) for span in spans]  # type: ignore[misc]
+    parts = [map_tensors(batch, partial(_rows, span, size)) for span in spans]
+    if batch_size(parts[0]) == size:  # two copies of the batch would pass any check
+        raise ValueError(
+            f"check_split cannot cut this {type(batch).__name__}. It needs the samples along the first dimension of "
+            "tensors, and not in numpy arrays, graphs or packed sequences."
+        )
+    return parts
+
+
+def _rows(span: slice, size: int, tensor: Tensor) -> Tensor:
+    return tensor[span] if tensor.ndim and len(tensor) == size else tensor
 
 
 class _Gradients(Handler):

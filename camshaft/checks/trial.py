@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from ignite.engine import Engine as IgniteEngine
@@ -37,7 +37,14 @@ class PromiseReport:
         )
 
 
-def built(build: Build) -> tuple[Run, Any]:
+class Built(NamedTuple):
+    run: Run
+    data: Any
+    #: The user's own, which is no longer attached.
+    checkpoint: Checkpoint | None
+
+
+def built(build: Build) -> Built:
     """A fresh engine from a fixed seed, with nothing left on it that writes to the user's files or servers."""
     if launch().world_size > 1:
         raise RuntimeError("The checks run in one process. Start them with python, not torchrun.")
@@ -48,9 +55,10 @@ def built(build: Build) -> tuple[Run, Any]:
     run = run_of(made[0])
     if run.id or not run.state.optimizers:
         raise ValueError("build() must return a new engine that trains: one with a TrainStep, or an adopted one.")
+    checkpoint = next((each for each in run.handlers if isinstance(each, Checkpoint)), None)
     for handler in [each for each in run.handlers if isinstance(each, Checkpoint | EventBus | Profile)]:
         run.detach(handler)
-    return run, made[1]
+    return Built(run, made[1], checkpoint)
 
 
 def difference(one: Tensor, other: Tensor) -> float:

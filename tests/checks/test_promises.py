@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from camshaft import Engine, Events, Loader, TrainStep
+from camshaft import Alternate, Engine, Events, Loader, TrainStep
 from camshaft.checks import check_resume, check_split
 from camshaft.handlers import EMA, Accumulate, Checkpoint, EventBus, MixedPrecision, WarmupCosine
 from camshaft.sinks import JsonlSink
@@ -111,3 +111,51 @@ def test_check_resume_finds_a_planted_fault(fault, cause):
     report = check_resume(builder(**fault))
     assert not report.ok and report.first_tensor == "0.weight" and report.largest_difference > 0
     assert cause in report.cause
+
+
+def test_check_resume_saves_what_the_users_checkpoint_would():
+    def build():
+        model, counter = nn.Linear(4, 1), nn.BatchNorm1d(1)
+        engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), nn.MSELoss()))
+        engine.add_event_handler(Events.STEP_STARTED, lambda: model.bias.data.add_(counter.num_batches_tracked.add_(1)))
+        return engine.attach(Checkpoint("users_run", extra={"counter": counter} if saved else None)), regression()
+
+    for saved in False, True:
+        assert check_resume(build, steps=2).ok == saved
+
+
+def regression(scale=1.0):
+    return [(torch.randn(12, 4), scale * torch.randn(12, 1)) for _ in range(6)]
+
+
+def normalised_step(**options):
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))
+    return TrainStep(model, torch.optim.SGD(model.parameters()), nn.MSELoss(), **options)
+
+
+def test_check_split_does_not_pass_for_want_of_finite_gradients():
+    def check(init_scale):
+        precision = lambda: MixedPrecision("fp16", init_scale)  # noqa: E731
+        return check_split(lambda: (Engine(normalised_step()).attach(precision()), regression(100)))
+
+    with pytest.raises(ValueError, match="smaller init_scale"):
+        check(2**20)
+    assert "BatchNorm" in check(1).cause
+
+
+def test_check_split_refuses_a_batch_that_it_cannot_cut():
+    def forward(model, batch):
+        return model(torch.from_numpy(batch[0])), torch.from_numpy(batch[1])
+
+    data = [(x.numpy(), y.numpy()) for x, y in regression()]
+    with pytest.raises(ValueError, match="cannot cut this tuple"):
+        check_split(lambda: (Engine(normalised_step(forward=forward)), data))
+
+
+def test_check_split_reaches_every_step_that_takes_a_turn():
+    def build():
+        model = nn.Linear(4, 1)
+        critic = TrainStep(model, torch.optim.SGD(model.parameters()), nn.MSELoss())
+        return Engine(Alternate({"critic": critic, "artist": normalised_step()}, turns={"critic": 5})), regression()
+
+    assert "BatchNorm (artist.0)" in check_split(build).cause
