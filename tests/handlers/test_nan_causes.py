@@ -117,6 +117,13 @@ def test_a_weight(role):
     assert f"The first NaN was in the {role}, on rank 0" in failure(engine_of(model), batched(samples(2), 2))
 
 
+def test_a_bad_weight_is_not_called_unharmed_where_there_is_no_replay():
+    model = Trapped()
+    model.last.weight.data[0, 0] = NAN
+    text = failure(engine_of(model), batched(samples(2), 2), GuardNonFinite(replay_mb=0))
+    assert "cannot cure a weight" in text and "unharmed" not in text
+
+
 def test_the_loss():
     engine = engine_of(Trapped(), loss_fn=lambda prediction, target: (prediction - 50).log().mean().square())
     assert "NaN was in the result of log in the loss," in failure(engine, batched(samples(2), 2))

@@ -21,6 +21,8 @@ class Diagnosis(NamedTuple):
     text: str
     #: The place's kind, and where one is known, the rank and the batch.
     facts: dict[str, Any]
+    #: Whether a weight is the cause, or is not finite where no cause was found.
+    blames_weight: bool
 
 
 def diagnose(run: Run, replay: Replay, tracer: Tracer) -> Diagnosis:
@@ -117,7 +119,8 @@ def _explained(found: dict[int, dict[str, Any]], outcomes: list[dict[str, Any]])
         text += f" {whose} batch has the dataset's {_listed('sample', first['indices'])}."
     if later := [other for other in found if other not in same]:
         text += f" Such values also reached the gradients on {_listed('rank', later)}."
-    return Diagnosis(printable(text), {"place": first["place"], "rank": rank, "batch": first["batch"]})
+    facts = {"place": first["place"], "rank": rank, "batch": first["batch"]}
+    return Diagnosis(printable(text), facts, first["place"] == "weight")
 
 
 def _unexplained(run: Run, replay: Replay, why: str) -> Diagnosis:
@@ -141,7 +144,7 @@ def _unexplained(run: Run, replay: Replay, why: str) -> Diagnosis:
     text += f" The window was batch {last}" if first == last else f" The window was batches {first} to {last}"
     if len(everyones) == 1 and own["indices"]:
         text += f", with the dataset's {_listed('sample', own['indices'])}"
-    return Diagnosis(printable(text + "."), {"place": "unknown"})
+    return Diagnosis(printable(text + "."), {"place": "unknown"}, any(each["weights"] for each in everyones))
 
 
 def _listed(noun: str, numbers: list[int]) -> str:

@@ -89,6 +89,7 @@ class GuardNonFinite(Handler):
         self._skips_by_turn: dict[str, int] = {}
         self._tracer: Tracer | None = None
         self._place: str | None = None
+        self._blames_weight = False
         #: The message about the last fp16 overflow's cause, unless an update has been made since.
         self._overflow: str | None = None
 
@@ -148,7 +149,7 @@ class GuardNonFinite(Handler):
         self._skips += 1
         if self._skips > self.max_skips:
             text = self._explain(f"for {self._skips} updates in a row" if self._skips > 1 else "")
-            raise FloatingPointError(f"{text} {_BAD_WEIGHT if self._place == 'weight' else _BAD_BATCH}")
+            raise FloatingPointError(f"{text} {_BAD_WEIGHT if self._blames_weight else _BAD_BATCH}")
         warn(self._explain("so the update is skipped"))
         state.window.skip("the gradients are not finite")
 
@@ -167,7 +168,7 @@ class GuardNonFinite(Handler):
     def _explain(self, consequence: str) -> str:
         run, self._tracer = self._run, Tracer(self._run)
         try:
-            cause, facts = diagnose(run, self._replay, self._tracer)
+            cause, facts, self._blames_weight = diagnose(run, self._replay, self._tracer)
         finally:
             self._tracer = None
         step, self._place = run.state.next_step, facts["place"]
