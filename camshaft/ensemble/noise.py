@@ -36,7 +36,7 @@ class NoiseKeys:
         if samples is None:
             ids: list[Any] = [(*self.place, row) for row in range(size)]
         else:
-            ids = samples.reshape(-1).tolist() if hasattr(samples, "tolist") else list(samples)
+            ids = samples.reshape(-1).tolist() if hasattr(samples, "reshape") else list(samples)
             ids = ids[:: self.repeat] if len(ids) == shape[0] else ids  # a tensor was repeated with the batch
             if len(ids) != size:
                 raise ValueError(f"samples must have one id for each of the {size} samples, but has {len(ids)}.")

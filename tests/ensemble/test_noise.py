@@ -77,6 +77,15 @@ def test_a_larger_forecast_begins_with_the_members_of_a_smaller_one():
     assert not torch.allclose(forecast(3, 5, Seed(1)), forecast(3, 5))
 
 
+def test_ids_may_be_the_start_times_of_a_pandas_index():
+    def noise(ids):
+        forward = lambda model, batch: member_noise((2, 3), samples=ids)  # noqa: E731
+        return predict(nn.Identity(), [torch.zeros(2)], forward=forward, handlers=[EnsembleGather()])
+
+    times = pytest.importorskip("pandas").date_range("2020-01-01", periods=2)
+    assert torch.equal(noise(times), noise(times[::-1]).flip(0))
+
+
 def test_outside_an_ensemble_it_is_randn():
     trained(Noisy(4), steps=1)
     torch.manual_seed(3)
