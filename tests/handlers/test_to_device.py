@@ -8,7 +8,7 @@ from ignite.engine import create_supervised_trainer
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
-from camshaft import Engine, TrainStep, adopt
+from camshaft import Engine, TrainStep, adopt, evaluate
 from camshaft.data.batches import move
 from camshaft.handlers import ToDevice, Validate
 from tests.support import batched, token_model, token_samples
@@ -99,6 +99,12 @@ def test_16_bits_round_weights_and_inputs_but_no_target_or_frequency(batch, opti
     metrics = engine.attach(ToDevice("cpu", torch.bfloat16), Validate([batch])).run([batch]).metrics
     assert metrics["train/loss"] == metrics["valid/loss"] == 0.625 and model.weight.dtype == torch.bfloat16
     assert model.inv_freq == model.levels == torch.tensor(0.3162) and model.turns == 1j
+
+
+def test_16_bits_work_in_inference_mode():
+    model, handler = Tables(), ToDevice("cpu", torch.bfloat16)
+    with torch.inference_mode():
+        assert evaluate(model, [(torch.ones(2, 1), OBSERVED)], nn.L1Loss(), handlers=[handler]) == {"loss": 0.625}
 
 
 def test_an_adopted_step_gets_its_target_uncast():

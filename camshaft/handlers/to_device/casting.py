@@ -1,5 +1,6 @@
 """Casting weights and inputs to 16 bits, and nothing else."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -44,7 +45,8 @@ class Originals:
     def _cast(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point() or tensor.dtype == self._dtype:
             return tensor
-        copy = tensor.to(self._dtype)
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            copy = tensor.to(self._dtype)  # an inference tensor would have no version
         self._by_copy[copy] = copy._version, tensor
         return copy
 

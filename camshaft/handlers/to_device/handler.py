@@ -11,7 +11,6 @@ from camshaft.kit import (
     Attachment,
     Claim,
     Run,
-    map_leaves,
     map_tensors,
     move,
     preserved_randomness,
@@ -36,8 +35,8 @@ class ToDevice(Handler):
 
     The following applies on CUDA. It follows from torch's source, and has not run on a GPU.
 
-    - The next batch is pinned and copied on a side stream while this one trains, unless it holds an object with its
-      own `.to`.
+    - The next batch's dense tensors are pinned and copied on a side stream while this one trains. Sparse tensors, and
+      objects with their own `.to`, are moved when their turn comes.
     - An expanded tensor is made dense before it is pinned. A loader's own `pin_memory=True` raises on such a tensor,
       so leave that option off.
     - cuDNN draws the dropout of an `nn.LSTM`, `nn.GRU` or `nn.RNN` from a generator that cannot be saved. The handler
@@ -83,7 +82,8 @@ class ToDevice(Handler):
         self._originals = Originals(dtype) if dtype is not None and is_narrow(dtype) else None
         self._dtype_on_the_way = dtype if self._originals is None else None
         self._side_stream: torch.cuda.Stream | None = None
-        self._ahead: tuple[Any, Any] | None = None
+        #: For a tensor of the next batch: its version when it was copied, and the copy.
+        self._ahead: dict[Tensor, tuple[int, Tensor]] = {}
         self._has_rnn_dropout = False
 
     def on_attach(self, attachment: Attachment) -> None:
@@ -92,7 +92,7 @@ class ToDevice(Handler):
 
     @on(Events.STARTED, phase=Phase.PLACE)
     def _move_model(self, engine: Engine) -> None:
-        run, self._ahead = run_of(engine), None
+        run, self._ahead = run_of(engine), {}
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             self._side_stream = torch.cuda.Stream(self.device)
@@ -121,17 +121,20 @@ class ToDevice(Handler):
     @on(Events.ITERATION_STARTED | Events.VALIDATION_BATCH_READ, phase=Phase.PLACE)
     def _move_batch(self, engine: Engine) -> None:
         state = run_of(engine).state
-        if self._side_stream is not None and self._ahead is not None and self._ahead[0] is state.batch:
-            (_, state.batch), self._ahead = self._ahead, None
-            stream = torch.cuda.current_stream(self.device)
-            stream.wait_stream(self._side_stream)
-            for tensor in tensors_in(state.batch):
-                if tensor.is_cuda:
-                    tensor.record_stream(stream)  # or the side stream could reuse its memory too early
-        else:
-            state.batch = move(state.batch, self.device, self._dtype_on_the_way)
+        batch = map_tensors(state.batch, self._take_copy) if self._ahead else state.batch
+        state.batch = move(batch, self.device, self._dtype_on_the_way)
         if self._originals is not None:
             state.batch = _with_labels_of(state.batch, self._originals.cast(state.batch), run_of(engine))
+
+    def _take_copy(self, tensor: Tensor) -> Tensor:
+        """Return the copy that was made ahead, unless a listener has changed the tensor since."""
+        version, copy = self._ahead.pop(tensor, (None, None))
+        if copy is None or self._side_stream is None or version != tensor._version:
+            return tensor
+        stream = torch.cuda.current_stream(self.device)
+        stream.wait_stream(self._side_stream)
+        copy.record_stream(stream)  # or the side stream could reuse its memory too early
+        return copy
 
     @on(Events.FORWARD_COMPLETED | Events.VALIDATION_FORWARD_COMPLETED, phase=Phase.PLACE)
     def _restore_precision(self, engine: Engine) -> None:
@@ -151,12 +154,9 @@ class ToDevice(Handler):
     def _copy_ahead(self, engine: Engine) -> None:
         if self._side_stream is None:
             return
-        upcoming = run_of(engine).upcoming_batch
-        # An object that moves itself hides its tensors from record_stream, and what is on
-        # the device already may still be being computed on the main stream.
-        if upcoming is not None and _is_plainly_on_host(upcoming):
-            with torch.cuda.stream(self._side_stream):
-                self._ahead = upcoming, move(upcoming, self.device, self._dtype_on_the_way)
+        tensors = dict.fromkeys(filter(_can_go_ahead, tensors_in(run_of(engine).upcoming_batch)))
+        with torch.cuda.stream(self._side_stream):
+            self._ahead = {each: (each._version, move(each, self.device, self._dtype_on_the_way)) for each in tensors}
 
 
 def _with_labels_of(original: Any, cast: Any, run: Run) -> Any:
@@ -170,8 +170,6 @@ def _with_labels_of(original: Any, cast: Any, run: Run) -> Any:
     return cast
 
 
-def _is_plainly_on_host(batch: Any) -> bool:
-    """Whether only tensors would move, and all of them are still on the host."""
-    leaves: list[Any] = []
-    map_leaves(batch, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
-    return all(leaf.is_cpu if isinstance(leaf, Tensor) else not hasattr(leaf, "to") for leaf in leaves)
+def _can_go_ahead(tensor: Tensor) -> bool:
+    """`record_stream` takes only dense tensors, and one on a device may still be being computed on the main stream."""
+    return tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_inference())
