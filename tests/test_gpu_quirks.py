@@ -1,15 +1,21 @@
 """Where CUDA differs from the CPU. On a CPU, each test imitates the difference."""
 
+from contextlib import nullcontext
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 from functorch.compile import make_boxed_func
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
-from camshaft import Engine, Events, Every, TrainStep
+from camshaft import Engine, Events, Every, Phase, TrainStep, on
 from camshaft.data.batches import move
 from camshaft.data.host_copies import host_copy
-from camshaft.handlers import Accumulate, Checkpoint, Compile, Seed, ToDevice, Validate
+from camshaft.handlers import Accumulate, Checkpoint, Compile, Recompute, Seed, ToDevice, Validate
+from camshaft.handlers.ranks.rebind import optimizers_following
 from tests.devices import on_each_device
 from tests.support import assert_same, batched, record, stop_at, token_loss, token_model, token_samples
 
@@ -27,6 +33,90 @@ def test_an_expanded_tensor_can_be_moved(device, monkeypatch):
     moved = move({"positions": positions}, torch.device("cuda"))["positions"]
     assert moved.tolist() == positions.tolist()
     assert host_copy(moved) is not moved and torch.equal(host_copy(moved), positions)
+
+
+class CopiesAhead(ToDevice):
+    """It takes the path for CUDA on a CPU too, where a cast makes the copies."""
+
+    def on_attach(self, attachment):
+        super().on_attach(attachment)
+        attachment.need_data(read_ahead=True)
+
+    @on(Events.STARTED, phase=Phase.FINISH)
+    def pretend(self, engine):
+        self._side_stream = self._side_stream or "a stream"
+
+
+def imitate_streams(monkeypatch):
+    def record_stream(tensor, stream):
+        assert tensor.layout == torch.strided, "torch has record_stream only for dense tensors"
+
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+    monkeypatch.setattr(torch.Tensor, "record_stream", record_stream)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda batch: batch["x"].mul_(2),
+        lambda batch: batch.update(x=batch["x"] * 2),
+        lambda batch: batch.update(x=batch.pop("y")),
+    ],
+)
+def test_a_batch_that_was_copied_ahead_can_still_be_changed(device, change, monkeypatch):
+    if device == "cpu":
+        imitate_streams(monkeypatch)
+    seen = []
+    engine = Engine(lambda engine, batch: seen.append((batch["x"].item(), batch["x"].dtype, batch["x"].device.type)))
+    engine.add_event_handler(Events.GET_BATCH_COMPLETED, lambda: change(engine.state.batch))
+    batches = [{"x": torch.ones(1), "y": torch.full((1,), 2.0)} for _ in range(3)]
+    engine.attach(CopiesAhead(device, torch.float64)).run(batches)
+    assert seen == [(2, torch.float64, device)] * 3
+
+
+@on_each_device
+def test_a_batch_may_hold_a_sparse_tensor(device, monkeypatch):
+    if device == "cpu":
+        imitate_streams(monkeypatch)
+    engine = Engine(lambda engine, batch: (batch[0] @ batch[1]).sum().item())
+    batches = [(torch.eye(2).to_sparse(), torch.ones(2, 1))] * 3
+    assert engine.attach(CopiesAhead(device, torch.float64)).run(batches).output == 2
+
+
+def test_an_optimizers_state_follows_a_weight_that_sharding_moves_but_does_not_cut():
+    model = nn.LayerNorm(4)
+    optimizer = torch.optim.Adagrad(model.parameters())  # it has state before its first step
+    with optimizers_following(SimpleNamespace(model=model, optimizers=[optimizer])):
+        model.weight = nn.Parameter(model.weight.to("meta"))
+    assert optimizer.state[model.weight]["sum"].is_meta and optimizer.state[model.bias]["sum"].is_cpu
+
+
+@dataclass
+class Graph:
+    nodes: torch.Tensor
+
+
+class OnGraphs(nn.Linear):
+    def forward(self, graph):
+        return nn.functional.dropout(super().forward(graph.nodes)).square()
+
+
+@on_each_device
+def test_recompute_rewinds_the_devices_generator_though_no_argument_is_a_tensor(device):
+    def trained(*handlers):
+        torch.manual_seed(0)
+        model = OnGraphs(4, 5)
+        engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.1), token_loss))
+        engine.attach(ToDevice(device), *handlers).run([(Graph(x), y) for x, y in batched(SAMPLES, 8)])
+        return model
+
+    assert_same(model := trained(Recompute(OnGraphs)), trained(), 1e-6)
+    with mock.patch("camshaft.handlers.recompute.checkpoint") as checkpoint:
+        model.to("meta")(Graph(torch.ones(4, device="meta")))
+    assert any(getattr(each, "is_meta", False) for each in checkpoint.call_args.args)  # where torch looks for devices
 
 
 def overwriting_graphs():

@@ -4,7 +4,7 @@ import functools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from camshaft import Engine, Events, Handler, Phase, on
-from camshaft.kit import Attachment, preserved_randomness, run_of, same_on_all_ranks
+from camshaft.kit import Attachment, preserved_randomness, run_of, same_on_all_ranks, tensors_in
 
 Layer = type[nn.Module] | nn.Module
 _PLAIN = (int, float, str, type(None), Tensor)
@@ -173,12 +173,15 @@ def _recomputed(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **
 
     # All by position, since torch looks only there for the devices whose generators it must rewind.
     def call(*values: Any) -> Any:
-        return forward(*values[: len(args)], **dict(zip(names, values[len(args) :], strict=True)))
+        return forward(*values[: len(args)], **dict(zip(names, values[len(args) :], strict=False)))
 
     if torch.compiler.is_compiling():
         return checkpoint(call, *values, use_reentrant=False)
     rewind = _Rewind(layer, values)
-    return checkpoint(call, *values, use_reentrant=False, context_fn=lambda: (nullcontext(), rewind))
+    # torch does not look inside a dataclass or a graph, so each device is shown to it by an empty tensor.
+    devices = {tensor.device for tensor in chain(tensors_in(values), islice(layer.parameters(), 1))}
+    markers = [torch.empty(0, device=device) for device in devices if device.type != "cpu"]
+    return checkpoint(call, *values, *markers, use_reentrant=False, context_fn=lambda: (nullcontext(), rewind))
 
 
 def _saved_buffers(layer: nn.Module) -> Iterator[Tensor]:

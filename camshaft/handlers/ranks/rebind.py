@@ -15,6 +15,7 @@ from camshaft.kit import shard_like
 def optimizers_following(state: State) -> Iterator[None]:
     """Sharding makes new parameters, and an optimizer that kept the old ones would train nothing."""
     before = dict(state.model.named_parameters(remove_duplicate=False))
+    devices = {name: parameter.device for name, parameter in before.items()}
     yield
     successors: dict[Any, Any] = {}
     for name, new in state.model.named_parameters(remove_duplicate=False):
@@ -23,12 +24,15 @@ def optimizers_following(state: State) -> Iterator[None]:
                 f"{name} is tied to another parameter, and splitting would untie them. Leave both out of the plan."
             )
         new.requires_grad_(before[name].requires_grad)
+    has_moved = any(each.device != devices[name] for name, each in state.model.named_parameters())
     for optimizer in state.optimizers:
         for group in optimizer.param_groups:
             group["params"][:] = [successors.get(old, old) for old in group["params"]]
         for old in [old for old in optimizer.state if successors.get(old, old) is not old]:
             new = successors[old]
             optimizer.state[new] = {key: _cut_like(value, new) for key, value in optimizer.state.pop(old).items()}
+        if has_moved and optimizer.state:  # loading moves what was not cut, such as a norm's state, to its weight
+            optimizer.load_state_dict(optimizer.state_dict())
 
 
 def _cut_like(value: object, parameter: Tensor) -> object:

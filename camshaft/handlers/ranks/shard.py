@@ -208,10 +208,10 @@ class Shard(Replicas):
         if self._is_narrow:
             whole |= weights_of_norms(state.model)
             keep_embeddings_wide(state.model)
-        for parameter in whole:
-            parameter.data = parameter.data if parameter.is_meta else parameter.data.to(state.device)
         keep_generators_apart(state, mesh)
         with optimizers_following(state):
+            for parameter in whole:
+                parameter.data = parameter.data if parameter.is_meta else parameter.data.to(state.device)
             for unit in self._units:
                 # The root's backward pass comes straight after its forward pass.
                 reshard = self.reshard_after_forward and unit not in inner
