@@ -149,8 +149,8 @@ def a_false_mark_is_found_out():
 @case(2)
 def only_an_unmarked_listener_costs_a_collective():
     class Unmarked(h.ClipGradients):
-        def clip(self, engine):
-            super().clip(engine)
+        def _clip(self, engine):
+            super()._clip(engine)
 
     def gathers_a_step(handlers, clip):
         rest = handlers.MixedPrecision("fp16"), handlers.GuardNonFinite(), handlers.WarmupCosine(), handlers.EMA()
