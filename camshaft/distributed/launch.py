@@ -116,7 +116,7 @@ _made: dict[tuple[Any, ...], Any] = {}
 
 
 def timed_groups() -> list[Any]:
-    """Those that camshaft has made, and that serve runs of any timeout."""
+    """Return the list of process groups that runs share. Each run gives them its own timeout."""
     return made_once(("timed groups",), list)
 
 

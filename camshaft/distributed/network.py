@@ -16,7 +16,7 @@ _GET_IPV4_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 @contextmanager
 def environment_with(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """None removes a variable."""
+    """Change environment variables for the length of a block. A value of None removes a variable."""
 
     def apply(values: Mapping[str, str | None]) -> None:
         for name, value in values.items():
@@ -71,7 +71,7 @@ def first_match(rule: str, interfaces: Sequence[str]) -> str | None:
 
 
 def _interfaces() -> list[str]:
-    """Those that have an IPv4 address. NCCL runs only on Linux."""
+    """List the network interfaces that have an IPv4 address. Only on Linux, since NCCL runs nowhere else."""
     import fcntl
 
     found = []

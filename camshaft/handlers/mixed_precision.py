@@ -167,7 +167,7 @@ class MixedPrecision(Handler):
                 "the learning rate, or use bf16."
             )
 
-    # Here and not in `unscale`, which runs twice for a step that repeats its window.
+    # Here and not in `_unscale`, which runs twice for a step that repeats its window.
     @on(Events.OPTIMIZER_STEPPED, phase=Phase.UNSCALE)
     def _grow(self, engine: Engine) -> None:
         if self._dtype == torch.float16:

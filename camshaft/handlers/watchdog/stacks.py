@@ -49,7 +49,7 @@ class Stack:
         return Waiting.PERHAPS if innermost.startswith(_PASSES) else Waiting.NO
 
     def iterations(self) -> list[int]:
-        """Those of each engine that is running, such as an ignite evaluator within a listener."""
+        """Return the iteration count of each running engine, such as an ignite evaluator within a listener."""
         frames = [frame for frame, name in zip(self._frames, self._modules, strict=True) if name.startswith(_LOOPS)]
         owners = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "run"]
         return [owner.state.iteration for owner in owners if isinstance(owner, IgniteEngine)]

@@ -28,7 +28,7 @@ _PATIENCE_SECONDS = 10.0
 class Watch:
     """One thread tells the sentry that Python runs, one raises the alarm, and on several ranks one talks to the store.
 
-    They are apart since the store may block for ever, and a sink for a long time.
+    They are separate threads since the store may block for ever, and a sink for a long time.
     """
 
     _sentry: processes.Sentry
