@@ -80,7 +80,7 @@ def check_split(build: Build, *, steps: int = 3) -> PromiseReport:
             raise ValueError("check_split needs batches of at least two samples, along the tensors' first dimension.")
         whole = _Gradients(run, batches, 1)
         split = _Gradients(built(build).run, [part for batch in batches for part in _cut(batch)], 2)
-    pairs = [pair for pair in zip(whole.steps, split.steps, strict=True) if _are_finite(pair[0])]
+    pairs = [pair for pair in zip(whole.steps, split.steps, strict=True) if all(pair) and _are_finite(pair[0])]
     if not pairs:
         raise ValueError(
             "check_split has nothing to compare, since none of the batches gave finite gradients. Attach "
@@ -98,7 +98,7 @@ def check_split(build: Build, *, steps: int = 3) -> PromiseReport:
 
 
 def _are_finite(gradients: dict[str, Tensor]) -> bool:
-    return bool(gradients) and all(gradient.isfinite().all() for gradient in gradients.values())
+    return all(gradient.isfinite().all() for gradient in gradients.values())
 
 
 def _cut(batch: Any) -> list[Any]:
@@ -150,7 +150,8 @@ class _Gradients(Handler):
     @on(Events.GRADIENTS_READY, phase=Phase.NORMALIZE)
     def _keep(self, engine: Engine) -> None:
         state = run_of(engine).state
-        named = named_parameters(state.model, state.loss_fn).items()
+        # A window that is skipped already, as after an fp16 overflow, has no gradients to compare.
+        named = () if state.window.skipped else named_parameters(state.model, state.loss_fn).items()
         self.steps.append(
             {name: p.grad.to_dense().to("cpu", copy=True) for name, p in named if p.grad is not None and p.numel()}
         )

@@ -143,6 +143,17 @@ def test_check_split_does_not_pass_for_want_of_finite_gradients():
     assert "BatchNorm" in check(1).cause
 
 
+def test_an_fp16_overflow_in_the_parts_alone_is_no_fault():
+    def build():
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), nn.MSELoss()))
+        cancelling = torch.full((3, 1), 100.0), torch.tensor([[20.0], [-10.0], [-10.0]])
+        return engine.attach(MixedPrecision("fp16")), [cancelling, (torch.ones(3, 1), torch.ones(3, 1))]
+
+    assert check_split(build).ok
+
+
 def test_check_split_refuses_a_batch_that_it_cannot_cut():
     def forward(model, batch):
         return model(torch.from_numpy(batch[0])), torch.from_numpy(batch[1])
