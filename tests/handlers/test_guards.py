@@ -49,3 +49,10 @@ def test_skips_in_a_row_are_counted_across_a_resume():
         run(1)
     with pytest.raises(FloatingPointError):
         run(2)
+
+
+@pytest.mark.filterwarnings("ignore:The gradients of step")
+def test_a_fresh_run_counts_its_skips_from_zero():
+    engine, _ = weight_engine(GuardNonFinite(1))
+    engine.run([gradients(1), BAD])
+    assert engine.run([BAD, gradients(1)]).step == 1

@@ -506,6 +506,15 @@ def test_unusual_tensors_do_not_hide_the_cause(place):
     assert PLACES[place] in published.messages[0]["text"].replace("rest.", "")
 
 
+def test_an_object_in_the_batch_that_cannot_be_searched_is_passed_over():
+    class Table:
+        def to_dict(self, orient): ...
+
+    ((x, y),) = batched(samples(2, input=1), 2)
+    engine = engine_of(Trapped(), forward=lambda model, batch: (model(batch[0]), batch[1]))
+    assert PLACES["input"] in failure(engine, [(x, y, Table())])
+
+
 def test_a_name_in_the_batch_stays_text():
     batch = {"\x1b[2J": torch.full((2, 4), NAN)}
     engine = engine_of(nn.Linear(4, 4), loss_fn=F.mse_loss, forward=lambda m, b: (m(*b.values()), torch.ones(2, 4)))

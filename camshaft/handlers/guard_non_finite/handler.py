@@ -117,6 +117,8 @@ class GuardNonFinite(Handler):
     def _start(self, engine: Engine) -> None:
         self._replay, self._overflow = Replay(self._run, most_bytes=self.replay_mb * 2**20), None
         self._run.state.run_contexts.callback(self._replay.release)
+        if not self._run.state.resumed:
+            self._skips_by_turn = {}
 
     @on(Events.STEP_STARTED, phase=Phase.FINISH)
     def _hold_first_batch(self, engine: Engine) -> None:

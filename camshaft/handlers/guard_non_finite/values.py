@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -66,6 +67,7 @@ def named_tensors(value: Any, path: str = "batch", depth: int = 8) -> Iterator[t
     elif dataclasses.is_dataclass(value):
         parts = ((f"{path}.{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
     elif hasattr(type(value), "to_dict"):  # as a batch of graphs has
-        parts = ((f"{path}.{name}", each) for name, each in value.to_dict().items())
+        with suppress(Exception):  # another class may mean something else by that name
+            parts = ((f"{path}.{name}", each) for name, each in value.to_dict().items())
     for name, part in parts if depth else ():
         yield from named_tensors(part, name, depth - 1)
