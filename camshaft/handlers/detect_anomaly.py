@@ -10,7 +10,8 @@ class DetectAnomaly(Handler):
     """Raise where a backward pass first gives NaN, and show the traceback of the forward operation.
 
     The handler turns on torch's anomaly detection during the run, which slows every step. Try `GuardNonFinite` first,
-    and attach this if the guard's replay does not reproduce the failure.
+    and attach this if the guard's replay does not reproduce the failure. Under fp16 it also raises for a harmless
+    overflow, which `MixedPrecision` would have skipped.
 
     Args:
         name: The handler's label in messages and params.

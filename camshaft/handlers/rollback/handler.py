@@ -37,8 +37,8 @@ class Rollback(Handler):
     - The gradient norm before clipping stays high: 18 of the 20 are ten times the earlier median, or more where the
       norm varies widely, and the loss has risen a little too.
     - A value is not finite: the loss or the norm of an update that was applied, or the loss of three skipped windows in
-      a row. Weights and the optimizers' second moments are checked too, in each copy and at the run's last step. An
-      fp16 overflow is not a spike, since its loss is finite.
+      a row. Weights and the optimizers' second moments are checked too, in each copy and at the step that reaches the
+      run's limit. An fp16 overflow is not a spike, since its loss is finite.
 
     **Which state is good.** A copy becomes the good state after 40 more windows without a spike, and only if the loss
     was in range right after the copy. No other copy is taken meanwhile. Until a copy has passed, the good state is the
