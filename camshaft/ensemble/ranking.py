@@ -28,7 +28,7 @@ def net_rank(values: Tensor) -> Tensor:
 def _suits_numpy(values: Tensor) -> bool:
     """NumPy compares twice as fast as torch. But it has one thread, and torch can trace and transform none of it."""
     is_plain = type(values) is Tensor and values.dtype in (torch.float32, torch.float64)
-    is_watched = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    is_watched = torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
     return is_plain and torch.get_num_threads() == 1 and not is_watched and not torch._C._len_torch_dispatch_stack()
 
 
