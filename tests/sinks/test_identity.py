@@ -45,7 +45,7 @@ def test_a_backup_put_back_in_place_is_told_of_and_the_remedy_keeps_the_points(u
     def train(folder, steps):
         bus = EventBus(MLflowSink("e", uri, folder, system_metrics=False), when=EVERY_STEP)
         weight_engine(Checkpoint(folder), bus)[0].run(DATA, max_steps=steps)
-        return "For a run of its own" in capsys.readouterr().out
+        return "To get a new MLflow run" in capsys.readouterr().out
 
     train("run", 1)
     shutil.copytree("run", "backup")
