@@ -3,6 +3,7 @@
 import ctypes
 import random
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,10 @@ from camshaft.data import randomness
 
 
 def _memory(generator: object) -> memoryview:
-    """A view of an object's bytes after its header. Asking numpy for its state takes as long as a small batch."""
+    """A view of an object's bytes after its header. Asking numpy for its state takes as long as a small batch.
+
+    In CPython, `id` is the object's address. The view ends with the object, is only read, and must not outlive it.
+    """
     size = type(generator).__basicsize__ - object.__basicsize__
     return memoryview((ctypes.c_char * size).from_address(id(generator) + object.__basicsize__)).toreadonly()
 
@@ -38,6 +42,7 @@ def _memory_shows_draws() -> bool:
 
 
 def can_be_noticed() -> bool:
+    """Whether a `Watch` works with this Python and numpy, and with the bit generator that numpy has now."""
     return _memory_shows_draws() and np.random.mtrand.get_bit_generator() is _BITS
 
 
@@ -49,6 +54,12 @@ class _Spy:
     def __init__(self, module: Any, name: str) -> None:
         self.names, self.name, self.original = vars(module), name, getattr(module, name)
 
+    def step_in(self) -> None:
+        self.names[self.name] = self
+
+    def step_out(self) -> None:
+        self.names[self.name] = self.original
+
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         _Spy.uses += 1
         return self.original(*arguments, **options)
@@ -58,8 +69,27 @@ class _Spy:
         return getattr(self.original, name)
 
 
+class _TorchRandom(ModuleType):
+    """The class of `torch.random` during a watch. It hands out the real generator, since operators refuse a spy."""
+
+    @property
+    def default_generator(self) -> torch.Generator:
+        _Spy.uses += 1
+        return torch.default_generator
+
+
+class _GeneratorSpy(_Spy):
+    """Only the functions of `torch.random` see this spy, since they read their globals and not their module."""
+
+    def step_in(self) -> None:
+        torch.random.__class__, self.names[self.name] = _TorchRandom, self
+
+    def step_out(self) -> None:
+        self.names[self.name], torch.random.__class__ = self.original, ModuleType
+
+
 # torch.initial_seed, get_rng_state and fork_rng all go through `default_generator`.
-_SPIES = [_Spy(torch.random, "default_generator"), _Spy(random, "getstate"), _Spy(np.random, "get_state")]
+_SPIES = [_GeneratorSpy(torch.random, "default_generator"), _Spy(random, "getstate"), _Spy(np.random, "get_state")]
 
 
 class _Last:
@@ -98,11 +128,11 @@ class Watch:
         self._state, self._spy_uses = _Last.state_for(self._others) if self._undo else {}, _Spy.uses
         self._spies = [spy for spy in _SPIES if spy.names[spy.name] is spy.original]
         for spy in self._spies:
-            spy.names[spy.name] = spy
+            spy.step_in()
 
     def __exit__(self, *error: object) -> None:
         for spy in self._spies:
-            spy.names[spy.name] = spy.original
+            spy.step_out()
         now = _bytes(torch.default_generator.get_state()), _others(), _Spy.uses
         self.used = now != (_bytes(self._torch), self._others, self._spy_uses)
         if self.used and self._undo:

@@ -57,6 +57,7 @@ DRAWS = {
     "random's kept normal": lambda: random.gauss(0, 1),
     "numpy's kept normal": np.random.randn,
     "put back": with_the_state_put_back,
+    "torch's generator by name": lambda: torch.rand((), generator=torch.random.default_generator).item(),
     "torch's seed": lambda: np.random.default_rng(torch.initial_seed()).random(),
     "random's state": lambda: float(random.getstate()[1][1]),
     "numpy's state": lambda: float(np.random.get_state()[1][0]),
@@ -96,6 +97,7 @@ def test_draws_are_as_released_and_leave_the_training_alone(draw, at):
     assert_same(two_epochs(Sometimes(DRAWS[draw], at), 3), list(as_released(Sometimes(DRAWS[draw], at), 3)))
     assert host_state() == before
     assert names == (torch.random.default_generator, random.getstate, np.random.get_state)
+    assert type(torch.random) is type(random)
 
 
 @reading_twice
