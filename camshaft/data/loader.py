@@ -210,6 +210,10 @@ class _Requests:
     def __iter__(self) -> Iterator[Request]:
         return self.make()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled `Loader` leaves out the last pass, which holds functions that cannot be pickled."""
+        return {}
+
 
 class Pass:
     """One epoch's samples, in order."""

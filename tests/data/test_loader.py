@@ -1,3 +1,4 @@
+import pickle
 import random
 
 import numpy as np
@@ -56,6 +57,13 @@ def test_it_resumes_with_no_replay_even_with_another_batch_size():
         engine.run(Loader(dataset, batch_size, shuffle=True), **limit)
         seen += batches
     assert dataset.reads == 5 and torch.equal(torch.cat(seen), two_epochs()[0])
+
+
+def test_it_can_be_pickled_for_another_process_after_it_has_been_read():
+    loader = Loader(Noisy(), 11, shuffle=True)
+    next(iter(loader))
+    ((inputs, _),) = pickle.loads(pickle.dumps(loader))
+    assert torch.equal(inputs, two_epochs()[1])
 
 
 def test_drop_last_and_collate_fn():
