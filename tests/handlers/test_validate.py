@@ -1,6 +1,7 @@
 import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -113,6 +114,7 @@ def test_on_demand_sets_the_model_up_and_trains_nothing():
         (lambda: Validate(iter([])), "one-shot"),
         (lambda: Validate([]), "is empty"),
         (lambda: Validate({"a": Stream([])}), "'a' is empty"),
+        (lambda: Validate({1: [gradients(1)]}), "name of a set of data must be text, not 1"),
         (lambda: Validate([gradients(1)], when=5), "must be an Every"),
         (lambda: Validate([gradients(1)], metrics=[Accuracy()]), "dict by name"),
         (lambda: Validate([gradients(1, 2)], metrics={"m": lambda p, y: p}), "must return a mean"),
@@ -194,6 +196,41 @@ def test_dicts_of_metrics_and_of_means():
     data = given((SCORES[:3], LABELS[:3]), (SCORES[3:], LABELS[3:]))
     results = measured(data, {"f": function, "more": {"accuracy": Accuracy()}})
     assert results == {"valid/loss": 0, "valid/f/label": 1.5, "valid/f/first/score": 2, "valid/more/accuracy": 0.5}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "metric", [lambda p, y: (p - y).abs().mean(), torchmetrics.MeanAbsoluteError()], ids=["function", "object"]
+)
+def test_a_metric_is_not_mixed_with_a_term_of_the_loss_that_has_its_name(metric):
+    def loss_fn(prediction, target):
+        return {"error": (prediction - target).square().mean(), "size": prediction.abs().mean()}
+
+    data = ValidationSet([(torch.tensor([4.0]), torch.ones(1))], loss_fn, lambda _, batch: batch)
+    with pytest.warns(UserWarning, match="'error' is the name of a metric and of a term.*another name"):
+        assert measured(data, {"error": metric}) == {"valid/loss": 13, "valid/error": 3, "valid/size": 4}
+    assert measured(data, {"mae": metric}) == {"valid/loss": 13, "valid/error": 9, "valid/size": 4, "valid/mae": 3}
+
+
+def test_a_result_outlasts_a_reset_of_the_state_that_it_came_from():
+    class InPlace:
+        def __init__(self):
+            self.array, self.tensor, self.sizes = np.zeros(1), torch.zeros(1), []
+
+        def reset(self):
+            self.array.fill(0), self.tensor.zero_(), self.sizes.clear()
+
+        def update(self, prediction, target):
+            self.array += len(target)
+            self.tensor += len(target)
+            self.sizes.append(len(target))
+
+        def compute(self):
+            return {"array": self.array, "list": self.sizes, "tuple": (self.tensor, self.sizes)}
+
+    results = measured({"all": given((SCORES, LABELS)), "last": given((SCORES[3:], LABELS[3:]))}, {"m": InPlace()})
+    found = results["valid/all/m/array"], results["valid/all/m/list"], *results["valid/all/m/tuple"]
+    assert [list(each) for each in found] == [[4]] * 4
 
 
 def test_arrays_reach_the_sinks_or_draw_one_warning():

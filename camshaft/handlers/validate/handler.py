@@ -123,6 +123,9 @@ class Validate(Handler):
         named = data if isinstance(data, Mapping) else {"": data}
         if not named:
             raise ValueError("Validate needs at least one set of data.")
+        for key in named:
+            if key and not isinstance(key, str):
+                raise TypeError(f"The name of a set of data must be text, not {key!r}.")
         self._sets = {key: _checked(each) for key, each in named.items()}
         self.when = when
         self.metrics = dict(metrics or {})

@@ -19,7 +19,7 @@ def flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from flattened(f"{name}/{key}", item)
     elif _is_array(value):
         # A copy, since a metric may return its own state and later zero that in place.
-        value = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+        value = value.to("cpu", copy=True) if isinstance(value, Tensor) else _copied(value)
         yield name, value
         if _is_short_vector(value):
             yield from ((f"{name}/{index}", float(item)) for index, item in enumerate(value))
@@ -48,6 +48,14 @@ def stale_entries(earlier: Iterable[str], results: Mapping[str, Any]) -> list[st
     """The `<name>/<index>` of earlier results that a vector no longer has."""
     gone = [name.rpartition("/") for name in earlier if name not in results]
     return [f"{name}/{index}" for name, _, index in gone if index.isdigit() and _is_array(results.get(name))]
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.clone() if isinstance(value, Tensor) else value.copy()
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
+        return value._make(map(_copied, value))
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
 def _holds_arrays(items: Iterable[Any]) -> bool:

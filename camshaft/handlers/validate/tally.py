@@ -15,6 +15,9 @@ from .exchange import Exchange
 from .metric_set import MetricSet, naming
 from .reporting import flattened
 
+#: Comes before the names of the loss and its terms, so that a metric of the same name is not averaged with them.
+_OF_THE_LOSS = "\0"
+
 
 def check_metrics(metrics: Any) -> None:
     if metrics is not None and not isinstance(metrics, Mapping):
@@ -46,7 +49,7 @@ class Tally:
         """Add one result of this rank. It waits for no other rank."""
         prefixes = dict.fromkeys(f"{part}/" if part else "" for part in (label.rpartition("/")[0], label.rstrip("/")))
         for prefix in prefixes:
-            self._means.merge(scored.means, prefix)
+            self._means.merge(scored.means, _OF_THE_LOSS + prefix)
         if not self._has_metrics:
             return
         output = map_tensors(scored.output, _whole_and_wide)
@@ -84,14 +87,21 @@ class Tally:
 
     def results(self) -> dict[str, Any]:
         """Over all ranks, and the same on each. Collective."""
-        results: dict[str, Any] = dict(self._means.over_ranks(self._state.layout))
+        means = self._means.over_ranks(self._state.layout)
+        losses = {name.removeprefix(_OF_THE_LOSS): means[name] for name in means if name.startswith(_OF_THE_LOSS)}
+        results: dict[str, Any] = {name: means[name] for name in means if not name.startswith(_OF_THE_LOSS)}
         if self._has_metrics:
             prefixes = Exchange(self._state).run(self._own_prefixes)
             sets = {prefix: self._set_of(prefix) for own in prefixes for prefix in own} or self._sets
             for prefix, metrics in sets.items():
                 for name, value in metrics.compute().items():
                     results.update(flattened(prefix + name, value))
-        return results
+        if shared := min(losses.keys() & results.keys(), key=lambda name: (len(name), name), default=None):
+            warn(
+                f"{shared!r} is the name of a metric and of a term of the loss, so only the metric is reported. "
+                "To get both, give the metric another name."
+            )
+        return losses | results
 
     def _own_prefixes(self) -> list[str]:
         if self._failure is not None:
