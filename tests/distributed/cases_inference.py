@@ -5,6 +5,7 @@ import io
 from dataclasses import dataclass
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -99,6 +100,9 @@ def outputs_of_any_structure_reach_every_rank():
     assert found["nothing"] is None and found["found"].text == expected["found"].text
     for field in "boxes", "scores":
         torch.testing.assert_close(getattr(found["found"], field), getattr(expected["found"], field))
+    names = np.array([f"row {row[0]}" for row in ROWS])
+    named = predict(nn.Identity(), Loader(range(len(ROWS)), 2), forward=lambda _, rows: names[rows.numpy()])
+    assert named.tolist() == names.tolist()
     with pytest.raises(TypeError, match="object cannot be sent to the other ranks, since nothing is pickled"):
         predict(nn.Identity(), Loader(ROWS, 2), forward=lambda _, x: [object() for _ in x])
 

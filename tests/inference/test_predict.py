@@ -1,3 +1,4 @@
+import json
 import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from camshaft import Loader, evaluate, predict
 from camshaft.handlers import MixedPrecision, ToDevice
+from camshaft.handlers.validate.packing import Packed, unpack
 from tests.devices import on_each_device
 from tests.inference.sources import SOURCES
 from tests.support import batched, token_model, token_samples
@@ -78,6 +80,19 @@ def test_records_heads_and_text():
         assert predict(Shout(), data) == [word.upper() for word in words]
     named = Loader(list(zip(words, ROWS, strict=False)), 2, shuffle=True)
     assert predict(nn.Identity(), named) == words
+
+
+@pytest.mark.parametrize("dtype", [str, bytes, object])
+def test_an_array_of_class_names_can_be_sent_to_other_ranks(dtype):
+    names = np.array([["cat", "heron"], ["", "cat"]], dtype=dtype).T
+    packed = Packed(names)
+    sent = unpack(json.loads(json.dumps(packed.structure)), packed.data(), torch.device("cpu"))
+    assert sent.dtype == names.dtype and sent.tolist() == names.tolist()
+
+
+def test_an_array_that_cannot_be_sent_is_named_by_its_dtype():
+    with pytest.raises(TypeError, match=r"A numpy array of datetime64\[D\] cannot be sent"):
+        Packed(np.array(["2020-01-01"], dtype="datetime64[D]"))
 
 
 class Shout(nn.Module):

@@ -41,6 +41,8 @@ class Packed:
             return ["tensor", str(value.dtype).removeprefix("torch."), list(value.shape), value.is_cpu]
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return ["array", self._describe(torch.from_numpy(value.copy()))]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "USO":  # text, bytes or objects
+            return ["items", value.dtype.str, list(value.shape), *map(self._describe, value.flat)]
         if isinstance(value, bytes):
             return ["bytes", value.hex()]
         if names := _field_names(type(value)):
@@ -51,8 +53,9 @@ class Packed:
             return ["dict", *map(self._describe, value.items())]
         elif isinstance(value, list | tuple):
             return ["list" if isinstance(value, list) else "tuple", *map(self._describe, value)]
+        kind = f"numpy array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__qualname__
         raise Unsendable(
-            f"A {type(value).__qualname__} cannot be sent to the other ranks. Give the metric only tensors, arrays, "
+            f"A {kind} cannot be sent to the other ranks. Give the metric only tensors, arrays, "
             "numbers and text, in lists, tuples, dicts or top-level dataclasses: convert the value in the forward "
             "function, or in the metric's output_transform."
         )
@@ -75,6 +78,9 @@ def unpack(structure: Any, data: Tensor, device: torch.device) -> Any:
             return flat.view(shape).to("cpu" if on_cpu else device)
         if kind == "array":
             return build(parts[0]).numpy()
+        if kind == "items":
+            items = np.fromiter(map(build, parts[2:]), dtype=object)
+            return items.astype(parts[0]).reshape(parts[1])
         if kind == "bytes":
             return bytes.fromhex(parts[0])
         if kind == "record":
