@@ -9,6 +9,8 @@ from camshaft import State
 from camshaft.handlers.validate.exchange import Exchange
 from camshaft.kit import fingerprint, gather_json
 
+from .weights import held_in
+
 
 @contextmanager
 def first_ranks_buffers(state: State) -> Iterator[None]:
@@ -43,7 +45,7 @@ def buffers_replaced(model: nn.Module, replace: Callable[[Tensor], Tensor | None
         yield
     finally:
         for store, name, buffer in slots:
-            current = store.get(name)  # sharding may have moved the model for good
+            current = held_in(store, name)  # sharding may have moved the model for good
             store[name] = buffer if current is None else buffer.to(current)
 
 

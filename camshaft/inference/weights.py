@@ -95,7 +95,7 @@ class Loan:
         try:
             yield
         finally:
-            self._placed = [store.get(name) for store, name, _, _ in self._slots]
+            self._placed = [held_in(store, name) for store, name, _, _ in self._slots]
             pairs = zip(self._placed, self._slots, strict=True)
             if all(placed is None or _place(placed) == slot.place for placed, slot in pairs):
                 self.give_back()
@@ -104,7 +104,7 @@ class Loan:
         """Once the handlers are done: say what cannot be undone, and then let go of the originals."""
         change = None
         for store, name, original, place in self._slots:
-            if isinstance(store.get(name), DTensor) and not isinstance(original, DTensor):
+            if isinstance(held_in(store, name), DTensor) and not isinstance(original, DTensor):
                 change = "split over the ranks, with new parameters"
             elif original.is_meta or _place(original) != place:
                 change = change or "where the handlers have put it"
@@ -114,12 +114,17 @@ class Loan:
 
     def give_back(self) -> None:
         for placed, (store, name, original, place) in zip(self._placed, self._slots, strict=False):
-            current = store.get(name)
+            current = held_in(store, name)
             if current is placed and current is not None:
                 store[name] = original
             elif current is not None and not isinstance(current, nn.Parameter):  # a cache that has been rebuilt
                 store[name] = current.to(*place)
         self._placed = []
+
+
+def held_in(store: Any, name: str) -> Tensor | None:
+    """Look in a module's `_parameters` or `_buffers`. Those of a TorchScript module have no `get`."""
+    return store[name] if name in store else None  # noqa: SIM401
 
 
 def _place(tensor: Tensor) -> tuple[torch.device, torch.dtype]:

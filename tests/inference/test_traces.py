@@ -82,11 +82,24 @@ def test_a_recurrent_model_uses_its_own_weights_again():
     assert outputs.dtype == torch.float64 and all(parameter.grad is not None for parameter in model.parameters())
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_torchscript_model_is_lent_and_comes_back(dtype):
+    model, inputs = torch.jit.script(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))), torch.randn(4, 3)
+    before, parameters = weights(model), list(model.parameters())
+    outputs = predict(model, [inputs], handlers=[ToDevice("cpu", dtype), GradientSync()])
+    assert outputs.dtype == dtype and model.training
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert_same(model, before)
+    torch.testing.assert_close(outputs.float(), model.eval()(inputs))
+
+
 def test_a_change_that_lasts_is_told(capsys):
     model = token_model()
     for _ in range(2):
         predict(model, batched(SAMPLES, 10), handlers=[Compile(backend="eager"), Shard()])
-    assert capsys.readouterr().err.startswith("camshaft: After predict, the model stays compiled.\n")
+    told = [line for line in capsys.readouterr().err.splitlines() if "the model stays" in line]
+    assert told == ["camshaft: After predict, the model stays compiled."]
 
 
 def test_seed_chooses_the_draws_of_a_random_model():
