@@ -1,6 +1,7 @@
 """The usual learning-rate schedule of language models."""
 
 import math
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -106,8 +107,7 @@ class WarmupCosine(Handler):
             for group, last in zip(optimizer.param_groups, _last_rates.get(optimizer, ()), strict=False):
                 if float(group["lr"]) != last and not isinstance(group["lr"], Tensor):
                     group["initial_lr"] = group["lr"]
-        groups = [group for optimizer in self._totals for group in optimizer.param_groups]
-        peak = max(float(group.setdefault("initial_lr", float(group["lr"]))) for group in groups)
+        peak = max(_peak(group, optimizer) for optimizer in self._totals for group in optimizer.param_groups)
         if self.min_lr > peak:
             raise ValueError(f"min_lr ({self.min_lr}) is above the optimizer's rate ({peak}). Lower min_lr.")
         self._totals = {each: self.total_steps or run.total_updates(each) or 0 for each in self._totals}
@@ -118,7 +118,7 @@ class WarmupCosine(Handler):
         for optimizer, total in self._totals.items():
             update = run.updates(optimizer) + 1
             for group in optimizer.param_groups:
-                set_rate(group, self._rate(update, total, float(group.setdefault("initial_lr", group["lr"]))))
+                set_rate(group, self._rate(update, total, _peak(group, optimizer)))
 
     @on(Events.COMPLETED | Events.EXCEPTION_RAISED, phase=Phase.PLAN)
     def _note_rates(self, engine: Engine, error: BaseException | None = None) -> None:
@@ -152,3 +152,12 @@ class WarmupCosine(Handler):
         floor = min(self.min_lr, peak)
         progress = min((step - warmup) / max(total - warmup, 1), 1.0)
         return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _peak(group: dict[str, Any], optimizer: Optimizer) -> float:
+    if "initial_lr" not in group:
+        rate = group["lr"]
+        # A group that is added during the run may share its tensor with another, whose schedule has changed it.
+        twins = [each for each in optimizer.param_groups if isinstance(rate, Tensor) and each["lr"] is rate]
+        group["initial_lr"] = float(twins[0].get("initial_lr", rate) if twins else rate)
+    return float(group["initial_lr"])

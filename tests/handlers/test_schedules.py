@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from camshaft import Events, Every, Loader
+from camshaft import Engine, Events, Every, Loader, TrainStep
 from camshaft.handlers import Accumulate, Checkpoint, EventBus, Schedule, Seed, Validate, WarmupCosine
 from tests.support import (
     Recorder,
@@ -90,6 +90,18 @@ def test_a_second_stage_peaks_at_a_rate_set_by_hand():
         engine.state.optimizers[0].param_groups[0].update(by_hand)
         engine.run([gradients(1)] * 2)
     assert rates == [1, 0, 1, 0, 0.01, 0]
+
+
+@pytest.mark.parametrize("own_rate", [None, 0.5])
+def test_a_group_that_joins_with_a_tensor_for_its_rate_follows_the_schedule(own_rate):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD([model.weight], lr=torch.tensor(1.0))
+    engine = Engine(TrainStep(model, optimizer, torch.nn.MSELoss())).attach(WarmupCosine(4))
+    group = {"params": [model.bias]} | ({"lr": torch.tensor(own_rate)} if own_rate else {})
+    engine.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda: optimizer.add_param_group(group))
+    rates = record(engine, Events.OPTIMIZER_STEPPED, lambda _: [float(each["lr"]) for each in optimizer.param_groups])
+    engine.run([(torch.zeros(1, 1), torch.zeros(1, 1))] * 4)
+    assert rates[1:] == [[share, share * (own_rate or 1)] for share in (0.5, 0.75, 1)]
 
 
 class Recording:
@@ -253,6 +265,19 @@ def test_a_built_plateau_keeps_its_patience_across_a_resume():
         return [rate for rate, _ in seen]
 
     assert train("run", 5) + train("run") == pytest.approx([0.1] * 4 + [0.01] * 3 + [0.001] * 2)
+
+
+def test_a_built_plateau_takes_a_state_that_is_loaded_before_the_run():
+    def parts():
+        schedule = Schedule(lambda each, _: lr_scheduler.ReduceLROnPlateau(each, patience=2), metric="valid/loss")
+        return weight_engine(schedule, Validate([gradients(0)], Every(steps=1))), schedule
+
+    ((first, _), saved), ((engine, model), schedule) = parts(), parts()
+    stop_at(first, 2)
+    first.run([gradients(1)] * 6)
+    engine.load_state_dict(first.state_dict())
+    schedule.load_state_dict(saved.state_dict())
+    assert used_rates(engine, model, [gradients(1)] * 6) == pytest.approx([1, 1, 0.1, 0.1])
 
 
 def test_building_is_refused_without_a_length_or_a_scheduler():

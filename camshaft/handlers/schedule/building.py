@@ -37,11 +37,12 @@ class Builder:
         self._chosen: Options = []
         self._left: Options = []
         self._plan = ""
+        #: The state that the next run goes on from, if it resumes.
         self._saved: dict[str, Any] | None = None
 
     def note_options(self) -> None:
         """Before a checkpoint is restored. An option that the scheduler has not set is the user's choice."""
-        self._saved, now = self.state_dict(), _options(self.optimizer)
+        self._saved, now = self._saved or self.state_dict(), _options(self.optimizer)
         for chosen, left, group in zip(self._chosen, self._left, now, strict=False):
             chosen |= {key: group[key] for key in chosen if key in group and not _equal(group[key], left.get(key))}
         for group in now[len(self._chosen) :]:
@@ -49,7 +50,7 @@ class Builder:
             self._chosen.append(own | {"lr": group.get("initial_lr", group["lr"])})
 
     def note_end(self) -> None:
-        self._left = _options(self.optimizer)
+        self._left, self._saved = _options(self.optimizer), None
 
     def build(self, run: Run, name: str) -> Driver:
         saved, self._saved = self._saved if run.state.resumed else None, None
@@ -94,7 +95,7 @@ class Builder:
 
     def state_dict(self) -> dict[str, Any] | None:
         if self.driver is None:
-            return None
+            return self._saved
         return {"plan": self._plan, "chosen": [each["lr"] for each in self._chosen], "driver": self.driver.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
