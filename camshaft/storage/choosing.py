@@ -70,6 +70,11 @@ def _choose(folder: Folder, layout: Layout, resume: bool | int) -> Choice:
             path = folder.step_path(step)
             later = [] if resume is True else [other for other in steps if other > step]
             return Choice(CheckpointReader(path, read_manifest(path)), damaged, later)
+        if resume is not True:
+            raise CheckpointError(
+                f"Step {step} of {folder.path} cannot be resumed. {problem} "
+                "Pass another step as resume, or resume=True for the newest whole checkpoint."
+            )
         problems.append(f"{folder.step_path(step).name}: {problem}")
         damaged[step] = problem
     if problems:

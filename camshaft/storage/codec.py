@@ -12,6 +12,7 @@ from torch import Tensor
 
 from camshaft.storage import left_out, subclasses
 from camshaft.storage.errors import CheckpointError, Damaged
+from camshaft.storage.tensor_files import can_hold
 
 MAX_DEPTH = 32
 
@@ -29,6 +30,8 @@ def encode(value: Any, put: Callable[[Tensor, str], Any], path: str = "", depth:
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) in subclasses.PLAIN and value.layout == torch.strided:
+        if not can_hold(value.dtype) and value.dtype != torch.complex128:  # which is saved as pairs of floats
+            raise CheckpointError(f"{path} has the dtype {value.dtype}, which cannot be saved. Keep it in another.")
         return {"tensor": put(value, path)}
 
     def inner(item: Any, key: object) -> Any:

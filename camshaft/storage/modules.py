@@ -41,13 +41,18 @@ def weights_of(module: nn.Module) -> dict[str, Any]:
     return {plain_key(key): value for key, value in unwrapped(module).state_dict(keep_vars=True).items()}
 
 
+def is_weight(key: str, value: Any) -> bool:
+    """Whether an entry of a state_dict is a tensor to copy into. What `get_extra_state` returned is replaced whole."""
+    return isinstance(value, Tensor) and key.rpartition(".")[2] != "_extra_state"
+
+
 def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, source: str) -> LoadReport:
     """Load stored weights into the module. Weights that were left out stay as they are, for the caller to check."""
     module = unwrapped(module)
     own = module.state_dict(keep_vars=True)
     keys = {plain_key(key): key for key in own}
     stored = {plain_key(key): value for key, value in stored.items()}
-    sized = {k: own[key] for k, key in keys.items() if isinstance(own[key], Tensor) and not is_lazy(own[key])}
+    sized = {k: own[key] for k, key in keys.items() if is_weight(key, own[key]) and not is_lazy(own[key])}
     other_shapes = [k for k, tensor in sized.items() if k in stored and getattr(stored[k], "shape", ()) != tensor.shape]
     mismatched = [k for k in other_shapes if not _resizes_itself(module, keys[k], sized[k])]
     wrapped = {k: value for k, value in stored.items() if k in keys and isinstance(value, Flattened)}
@@ -71,8 +76,10 @@ def load_weights(module: nn.Module, stored: Mapping[str, Any], *, strict: bool, 
         key = keys[plain]
         if plain in wrapped:
             value.copy_into(own[key])
+        elif isinstance(value, Stored):
+            values[key] = value.like(own[key], copy=plain not in sized)  # a module may keep its extra state
         else:
-            values[key] = value.like(own[key], copy=False) if isinstance(value, Stored) else materialize(value)
+            values[key] = materialize(value)
     try:
         module.load_state_dict(values, strict=False)
     except RuntimeError as error:

@@ -86,7 +86,7 @@ class Snapshot:
         key = identity(tensor), part == "local"
         if key in self._seen:
             return self._seen[key][1]
-        name = path
+        name = path if path.isascii() else path.encode(errors="backslashreplace").decode()  # a header is UTF-8
         while (part, name) in self._names or name == "__metadata__":
             name += "'"
         self._names.add((part, name))
@@ -124,7 +124,8 @@ def identity(tensor: Tensor) -> Any:
     has_no_memory = type(tensor) not in PLAIN and (isinstance(tensor, DTensor) or is_wrapper(tensor))
     if has_no_memory or tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    signs = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), signs
 
 
 def is_finite(tensor: Tensor, *, allow_infinity: bool = False) -> bool:

@@ -39,14 +39,18 @@ def _described(dtype: torch.dtype) -> tuple[str, int]:
 
 
 @functools.cache
+def can_hold(dtype: torch.dtype) -> bool:
+    if not str(dtype).startswith(("torch.q", "torch.complex32")):
+        with suppress(CheckpointError):
+            return bool(_described(dtype))
+    return False
+
+
+@functools.cache
 def _dtypes() -> dict[str, torch.dtype]:
     """By safetensors' names for them."""
-    found = {}
-    for dtype in vars(torch).copy().values():
-        if isinstance(dtype, torch.dtype) and not str(dtype).startswith(("torch.q", "torch.complex32")):
-            with suppress(CheckpointError):
-                found[_described(dtype)[0]] = dtype
-    return found
+    known = [each for each in vars(torch).copy().values() if isinstance(each, torch.dtype)]
+    return {_described(dtype)[0]: dtype for dtype in known if can_hold(dtype)}
 
 
 def header(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> tuple[bytes, list[str], int]:
@@ -62,6 +66,12 @@ def header(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> tuple[byt
         fields.append(f'{json.dumps(key)}:{{"dtype":"{name}","shape":{shape},"data_offsets":[{start},{end}]}}')
     text = f"{{{','.join(fields)}}}".encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _LONGEST_HEADER:
+        raise CheckpointError(
+            f"The numbers, text and names in the state take {len(text) / 1e6:.0f} MB, and a file with over "
+            f"{_LONGEST_HEADER / 1e6:.0f} MB of them could not be read back. In each state_dict, keep long lists and "
+            "texts as tensors, arrays or bytes."
+        )
     return len(text).to_bytes(8, "little") + text, keys, 8 + len(text) + end
 
 

@@ -15,7 +15,7 @@ from camshaft.storage.errors import CheckpointError
 from camshaft.storage.folder import sync
 from camshaft.storage.manifest import Manifest
 from camshaft.storage.places import Folder
-from camshaft.storage.retention import Retention, ranking
+from camshaft.storage.retention import Retention
 from camshaft.storage.snapshot import Snapshot, first_non_finite
 from camshaft.storage.tensor_files import save_file
 
@@ -101,7 +101,7 @@ class Writer:
         def commit() -> int | None:
             folder.commit(manifest)
             folder.prune(self._retention, manifest.ranked_by)
-            return next(iter(ranking(folder.manifests, manifest.ranked_by)), None)
+            return folder.best_step(manifest.ranked_by)
 
         return Written(manifest, None, self._together(lambda: commit() if first else None)[0])
 

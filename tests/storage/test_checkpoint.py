@@ -14,8 +14,20 @@ from torch import nn
 from camshaft import CheckpointError, Engine, Events, Every, Handler, TrainStep, load_model
 from camshaft.cli import main
 from camshaft.handlers import EMA, Accumulate, Checkpoint, EventBus, Validate
-from camshaft.storage import writer
-from tests.support import Recorder, Weight, assert_same, gradients, script_scores, stop_at, token_model, weight_engine
+from camshaft.handlers.checkpoint import contents
+from camshaft.storage import tensor_files, writer
+from camshaft.storage.snapshot import Snapshot
+from tests.support import (
+    Recorder,
+    Weight,
+    assert_same,
+    gradients,
+    mean_loss,
+    script_scores,
+    stop_at,
+    token_model,
+    weight_engine,
+)
 
 DATA = [gradients(1)] * 10
 
@@ -372,3 +384,116 @@ def test_going_back_past_kept_weights_does_not_call_them_damaged():
     with pytest.warns(UserWarning, match="step"):
         scored_run([1, 2, 3], 1)
     assert (kept("run/damaged_1"), kept("run/earlier_1")) == ({3: True}, {2: False})
+
+
+class Holding:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+    def __iter__(self):
+        return iter(DATA)
+
+
+def hold(value, steps):
+    weight_engine(Checkpoint("run", keep_last=1, extra={"held": (held := Holding(value))}))[0].run(
+        DATA, max_steps=steps
+    )
+    return held.value
+
+
+def test_state_too_long_to_be_read_back_never_displaces_a_good_checkpoint(monkeypatch):
+    monkeypatch.setattr(tensor_files, "_LONGEST_HEADER", 100_000)
+    numbers = list(range(50_000))
+    hold([], 1)
+    engine, _ = weight_engine(Checkpoint("run", keep_last=1, extra={"more": Holding(numbers)}))
+    with (
+        pytest.warns(UserWarning, match="differs"),
+        pytest.raises(CheckpointError, match="as tensors, arrays or bytes"),
+    ):
+        engine.run(DATA, max_steps=2)
+    assert list(kept()) == [1]
+    weight_engine(Checkpoint("remedy", extra={"more": Holding(torch.tensor(numbers))}))[0].run(DATA)
+
+
+def test_a_key_that_is_not_utf8_and_a_conjugate_view_come_back():
+    number = torch.tensor([1j])
+    hold({"\udcff": number, "conjugate": number.conj(), "plus": number.imag, "minus": number.conj().imag}, 1)
+    values = {key: each.item() for key, each in hold(None, 2).items()}
+    assert values == {"\udcff": 1j, "conjugate": -1j, "plus": 1, "minus": -1}
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore:torch.quantize_per_tensor")
+@pytest.mark.parametrize("cast", [torch.Tensor.chalf, lambda x: torch.quantize_per_tensor(x, 1.0, 0, torch.qint8)])
+def test_a_dtype_that_no_file_can_hold_is_refused_before_the_first_step(cast):
+    engine, _ = weight_engine(Checkpoint("run", extra={"held": Holding(cast(torch.ones(2)))}))
+    with pytest.raises(CheckpointError, match=r"held/value has the dtype torch\."):
+        engine.run(DATA)
+    assert engine.state.step == 0
+
+
+def test_data_whose_state_would_need_pickle_is_refused_after_the_first_step():
+    engine, _ = weight_engine(Checkpoint("run"))
+    with pytest.raises(CheckpointError, match=r"data/.*value is a object"):
+        engine.run(Holding(object()))
+    assert engine.state.step == 1
+
+
+def test_a_chosen_step_that_cannot_be_resumed_points_to_the_others():
+    scored_run([1, 2, 3], 3, keep_last_models=3)
+    with pytest.raises(CheckpointError, match=r"^Step 1 of .* Only its weights were kept.*resume=True"):
+        scored_run([1, 2, 3, 4], 4, resume=1)
+    scored_run([1, 2, 3, 4], 4, resume=True)
+    assert kept() == {1: False, 2: False, 3: True, 4: True}
+
+
+class Diary(Weight):
+    def __init__(self):
+        super().__init__()
+        self.seen = torch.zeros(0)
+
+    def forward(self, x):
+        self.seen = torch.cat([self.seen, self.w.detach()])
+        return super().forward(x)
+
+    def get_extra_state(self):
+        return self.seen
+
+    def set_extra_state(self, state):
+        self.seen = state
+
+
+def test_extra_state_may_be_a_tensor_that_grows():
+    for steps in (2, 3):
+        model = Diary()
+        engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=1), mean_loss))
+        engine.attach(Checkpoint("run")).run(DATA, max_steps=steps)
+    assert model.seen.tolist() == [0, -1, -2]
+
+
+def test_a_module_that_differs_a_little_between_ranks_is_not_taken_for_shared():
+    def mark(entry=0, pointer=0):
+        bank = Diary()
+        bank.register_buffer("entries", torch.zeros(100_000))
+        bank.entries[1], bank.seen = entry, pointer
+        return contents._mark(bank.state_dict(), bank)  # noqa: SLF001
+
+    assert mark() == mark() and mark() != mark(entry=1) and mark() != mark(pointer=1)
+
+
+def test_a_ranks_own_buffers_come_back_from_under_the_first_releases_keys(monkeypatch):
+    def add(snapshot, part, tree, add=Snapshot.add):
+        own = {"buffers": {"_checkpoint_wrapped_module.count": torch.ones(())}}
+        add(snapshot, part, tree | own if part == "local" else tree)
+
+    monkeypatch.setattr(Snapshot, "add", add)
+    for _ in range(2):
+        engine, model = weight_engine(Checkpoint("run"))
+        model.register_buffer("count", torch.zeros(()))
+        engine.run(DATA)
+    assert model.count == 1

@@ -1,7 +1,10 @@
 """What of a run goes into a checkpoint."""
 
+import json
+import zlib
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
@@ -20,6 +23,7 @@ from camshaft.kit import (
 )
 from camshaft.storage import codec
 from camshaft.storage.errors import CheckpointError
+from camshaft.storage.left_out import describe
 from camshaft.storage.modules import holds_merged_weights, plain_key, weights_of
 from camshaft.storage.optimizers import Options, optimizer_state, options_of
 from camshaft.storage.snapshot import Buffers, Snapshot, collector_paused, is_finite
@@ -120,15 +124,17 @@ class Contents:
         """Call it between windows. An optimizer makes its state in its first step, so that is looked at too."""
         if not self._proved and self.run.state.window.applied:
             self._proved = True
-            self._prove()
+            # After an epoch's last batch, the data is asked for its position only once the epoch has ended.
+            self._prove(None if self.run.state.last_in_epoch else self.run.progress().data)
 
-    def _prove(self) -> None:
+    def _prove(self, position: Any = None) -> None:
         """Raise on all ranks if anything could not be saved. It copies nothing. Collective."""
         state, problem = self.run.state, None
         weights = {k: v for k, v in weights_of(state.model).items() if not (isinstance(v, Tensor) and is_lazy(v))}
         try:
             states = {key: holder.state_dict() for key, holder in self.holders().items()}
-            codec.encode({**states, **self._optimizer_states(), "model": weights}, lambda tensor, path: None)
+            states |= self._optimizer_states() | {"model": weights, "data": position}
+            codec.encode(states, lambda tensor, path: None)
         except CheckpointError as error:
             problem = str(error)
         for each in filter(None, gather_json(state.layout, problem)):
@@ -208,13 +214,20 @@ class Contents:
         shared = {key for key, holder in holders.items() if getattr(holder, "shared_state", False)}
         # Modules and optimizers are large and mostly the same everywhere, but a queue or a split optimizer is not.
         large = [key for key in states if key not in holders or isinstance(holders[key], nn.Module | Optimizer)]
-        marks = {key: _mark(states[key]) if layout.world_size > 1 else 0 for key in large}
+        marks = {key: _mark(states[key], holders.get(key)) if layout.world_size > 1 else 0 for key in large}
         everyones = gather_json(layout, marks)
         shared |= {key for key in large if all(theirs.get(key) == marks[key] for theirs in everyones)}
         return {k: v for k, v in states.items() if k in shared}, {k: v for k, v in states.items() if k not in shared}
 
 
-def _mark(state: Any) -> int:
+def _mark(state: Any, holder: Any) -> int:
+    """A checksum by which the ranks tell whether they have the same state. Of most tensors it covers a sample."""
     whole: list[Tensor] = []
-    codec.encode(state, lambda tensor, path: None if isinstance(tensor, DTensor) else whole.append(tensor))
-    return fingerprint(whole, sample=_ELEMENTS_COMPARED) or 0
+    tree = codec.encode(state, lambda tensor, path: None if isinstance(tensor, DTensor) else whole.append(tensor))
+    mark = fingerprint(whole, sample=_ELEMENTS_COMPARED) or 0
+    if not isinstance(holder, nn.Module):
+        return mark
+    # A memory bank may differ in only a few entries of a buffer, or in a number in its extra state.
+    buffers = {name: each for name, each in holder.named_buffers() if name in state and each.layout == torch.strided}
+    described = describe({name: each for name, each in buffers.items() if not isinstance(each, DTensor)})
+    return zlib.crc32(json.dumps([tree, described]).encode(), mark)

@@ -57,7 +57,7 @@ def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[
     buffers = contents.model_buffers()
     with torch.no_grad():
         for key, value in local["buffers"].items():
-            buffers[key].copy_(materialize(value))
+            buffers[plain_key(key)].copy_(materialize(value))
     with one_warning(f"The program differs from the one that saved {reader.folder}:"):
         afresh = {key for key in holders if key not in saved or key.split("/", 1)[1] in leave_out}
         with _fitting("The optimizer", "optimizer", reader):
