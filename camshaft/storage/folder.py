@@ -55,6 +55,12 @@ class RunFolder(ABC, Generic[P]):
         """What has a step's name and nothing of a checkpoint, as after a cut-off copy or a purge, and why."""
         return {}
 
+    def hollow_newest(self) -> dict[int, str]:
+        """The hollow steps after the newest checkpoint, oldest first. A resume takes these for damaged."""
+        hollow = self.hollow_steps()
+        newest = max(self.steps(), default=-1) if hollow else -1
+        return {step: hollow[step] for step in sorted(hollow) if step > newest}
+
     @abstractmethod
     def _step_names(self) -> list[str]:
         """Of all that is named like a step, whatever it holds."""

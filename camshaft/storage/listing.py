@@ -7,9 +7,9 @@ from typing import Any
 from camshaft.common.notices import notify, printable
 from camshaft.common.paths import Location
 from camshaft.storage.errors import CheckpointError
-from camshaft.storage.manifest import NAME, Manifest, read_manifest, verify
+from camshaft.storage.manifest import Manifest, read_manifest, verify
 from camshaft.storage.notes import read_protected
-from camshaft.storage.places import folder_at
+from camshaft.storage.places import folder_at, is_a_step
 from camshaft.storage.reading import CheckpointReader
 from camshaft.storage.retention import ranking
 
@@ -32,7 +32,7 @@ def inspect(directory: Location, *, as_json: bool) -> int:
 
 def _paths(directory: Location) -> list[Location]:
     folder = folder_at(directory)
-    return [directory] if (directory / NAME).exists() else [folder.step_path(step) for step in folder.steps()[::-1]]
+    return [directory] if is_a_step(directory) else [folder.step_path(step) for step in folder.steps()[::-1]]
 
 
 def _verified(path: Location) -> Manifest:
@@ -64,7 +64,10 @@ def _entries(directory: Location) -> list[dict[str, Any]]:
             entries.append(
                 {"path": str(path), "damage": str(error), "unreadable": isinstance(error.__cause__, OSError)}
             )
-    whole = {step: each for step, each in whole.items() if step not in read_protected(directory).unranked}
+    folder, unranked = folder_at(directory), read_protected(directory).unranked
+    for step, problem in folder.hollow_newest().items():
+        entries.append({"path": str(folder.step_path(step)), "damage": problem, "unreadable": False})
+    whole = {step: each for step, each in whole.items() if step not in unranked}
     best = ranking(whole, next((each.ranked_by for each in reversed(whole.values()) if each.ranked_by), None))[:1]
     return [entry if entry["damage"] else {**entry, "best": entry["step"] in best} for entry in entries]
 

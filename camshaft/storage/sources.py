@@ -16,7 +16,7 @@ from camshaft.storage.errors import CheckpointError, Damaged
 from camshaft.storage.folder import STEP
 from camshaft.storage.left_out import from_metadata, left_out_of
 from camshaft.storage.manifest import NAME, read_manifest, verify
-from camshaft.storage.places import folder_at
+from camshaft.storage.places import folder_at, is_a_step
 from camshaft.storage.reading import CheckpointReader, Stored, open_file
 from camshaft.storage.retention import ranking
 
@@ -122,7 +122,7 @@ def _of_index(path: Location, streaming: bool) -> dict[str, Any]:
 
 def _verified(path: Location, which: str | int, layout: Layout) -> Location:
     """The folder of the step that is asked for."""
-    if (path / NAME).exists():
+    if is_a_step(path):
         if which not in ("newest", _verify(path, layout)):
             raise CheckpointError(
                 f"{path} is one step's folder, so there is nothing to choose from. Leave out which, or pass the run's "
@@ -148,6 +148,9 @@ def _verified(path: Location, which: str | int, layout: Layout) -> Location:
                 f"{path} has no checkpoint of step {which}. It has: {', '.join(map(str, steps[::-1]))}."
             )
         steps = [int(which)]
+    else:
+        for step, problem in folder.hollow_newest().items():
+            warn(f"{folder.step_path(step)} is damaged: {problem} An older one is used.")
     for step in steps[:-1]:
         try:
             _verify(folder.step_path(step), layout)

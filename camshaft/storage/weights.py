@@ -75,7 +75,7 @@ def load_model(
         True
     """
     check_flags(strict=strict)
-    stored, reader = open_weights(location("path", path), which, weights)
+    stored, reader = open_weights(location("path", path).expanduser(), which, weights)
     if isinstance(model, Mapping):
         stored, model = _of_models(stored, list(model), path), _joined(model)
     elif not isinstance(model, nn.Module):

@@ -9,6 +9,7 @@ import pytest
 from ignite.handlers import FastaiLRFinder
 
 from camshaft import CheckpointError, Events, Every, load_model
+from camshaft.cli import main
 from camshaft.handlers import Checkpoint, EventBus, Validate, ValidationSet
 from camshaft.sinks import JsonlSink, MLflowSink, TensorBoardSink
 from camshaft.storage.choosing import readable_manifests
@@ -87,9 +88,13 @@ def test_the_remains_of_a_run_are_an_error_until_the_user_starts_over(kind):
 
 
 @pytest.mark.parametrize("kind", ["empty", "unmounted", "file"])
-def test_a_hollow_newest_step_is_damage(kind):
+def test_a_hollow_newest_step_is_damage(kind, capsys):
     train("run", 2)
     REMAINS[kind](Path("run/step_00000003"))
+    assert main(["inspect", "run"]) == 1 and "step_00000003  DAMAGED  It " in capsys.readouterr().out
+    with pytest.warns(UserWarning, match="step_00000003 is damaged: It .* An older one is used"):
+        load_model(model := Weight(), "run")
+    assert model.w.item() == -2
     with pytest.warns(UserWarning, match="step 3 is damaged"):
         assert train("run", 4) == (True, -4)
 

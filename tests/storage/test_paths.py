@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from camshaft import CheckpointError, load_model
+from camshaft.cli import main
 from camshaft.handlers import Checkpoint
 from camshaft.storage.weights import export
 from tests.support import Weight, gradients, weight_engine
@@ -30,6 +31,15 @@ def test_a_steps_folder_is_refused_untouched_and_the_remedy_resumes():
 def test_the_users_own_manifest_does_not_make_a_steps_folder():
     Path("manifest.json").write_text("{}")
     assert train(Checkpoint("."), 1) == (False, -1)
+    load_model(model := Weight(), ".")
+    assert model.w.item() == -1 and main(["inspect", "."]) == 0
+
+
+def test_a_tilde_means_the_home_folder_for_saving_and_for_loading(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    train(checkpoint := Checkpoint("~/run"), 1)
+    load_model(model := Weight(), checkpoint.directory)
+    assert model.w.item() == -1 and os.listdir() == ["home"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
