@@ -398,3 +398,32 @@ def test_a_view_of_a_weight_passes_its_gradient_on_after_the_weight_is_changed()
         model.up.weight.clamp_(-0.1, 0.1)
     row.sum().backward()
     assert model.up.weight.grad.sum() == 4
+
+
+class Calibrated(nn.Linear):
+    def __init__(self, level=0):
+        super().__init__(4, 4, dtype=torch.float64)
+        self.level = level
+
+    def get_extra_state(self):
+        return self.level
+
+    def set_extra_state(self, state):
+        self.level = state
+
+
+@pytest.mark.parametrize("kind", [int, torch.tensor])
+def test_extra_state_comes_from_the_same_source_as_the_weights_would(kind):
+    def build(level=0):
+        return nn.Sequential(Calibrated(kind(level)).requires_grad_(False), nn.Linear(4, 5, dtype=torch.float64))
+
+    def train(folder, weights, epochs):
+        engine = engine_of(model := on_meta(build), Materialize(weights=weights), Checkpoint(folder, save_frozen=False))
+        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: setattr(model[0], "level", model[0].level + 1))
+        engine.run(BATCHES, max_epochs=epochs)
+        return model[0].level
+
+    engine_of(build(10), Checkpoint("base")).run(BATCHES)
+    engine_of(Calibrated(kind(20)), Checkpoint("part")).run([(BATCHES[0][0], BATCHES[0][1].clamp(max=3))])
+    assert [train("run", "base", epochs) for epochs in (1, 2)] == [11, 12]
+    assert train("other", {"": "base", "0": "part"}, 1) == 21

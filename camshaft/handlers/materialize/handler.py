@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from camshaft import Engine, Events, Handler, Phase, on
 from camshaft.kit import Attachment, Run, gather_json, local_part, notify, run_of, suggest
+from camshaft.storage.modules import plain_key
 from camshaft.storage.places import location
 
 from .allocating import allocate, drop_meta_state, named_modules, own_tensors, take_back
@@ -153,8 +154,10 @@ class Materialize(Handler):
             return
         wanted = set(self._versions) - (self._restored(run, self._versions) if resumed else set())
         seed = _seed_of(run)
+        settled = [""] if resumed else []  # the checkpoint has given every module its extra state
         for part, path in sorted(self._paths.items(), reverse=True):  # a part's own file wins over its parent's
-            wanted -= load(run, run.state.model.get_submodule(part), path, wanted)
+            wanted -= load(run, part, path, wanted, tuple(settled))
+            settled.append(plain_key(f"{part}."))
         initialize(run, wanted & self._blank, self.init, seed)
         self._blank, self._versions = set(), None
 

@@ -8,7 +8,7 @@ from camshaft import CheckpointError
 from camshaft.kit import Run, notify, warn
 from camshaft.storage.keys import under_own_keys
 from camshaft.storage.left_out import differing, left_out_of
-from camshaft.storage.modules import load_weights, weights_of
+from camshaft.storage.modules import is_weight, load_weights, plain_key, weights_of
 from camshaft.storage.places import Location
 from camshaft.storage.reading import Stored
 from camshaft.storage.sources import open_weights
@@ -16,8 +16,12 @@ from camshaft.storage.sources import open_weights
 from .initializing import listed
 
 
-def load(run: Run, model: nn.Module, path: Location, wanted: Collection[Tensor]) -> set[Tensor]:
-    """Fill those of the wanted tensors that `path` has, and return them. Collective."""
+def load(run: Run, part: str, path: Location, wanted: Collection[Tensor], settled: tuple[str, ...]) -> set[Tensor]:
+    """Fill those of the wanted tensors of a part of the model that `path` has, and return them. Collective.
+
+    A module's extra state is loaded too, unless its key in the whole model begins with one of `settled`.
+    """
+    model = run.state.model.get_submodule(part)
     own = weights_of(model)
     tensors = {key: value for key, value in own.items() if isinstance(value, Tensor) and value in wanted}
     if not tensors:
@@ -41,8 +45,10 @@ def load(run: Run, model: nn.Module, path: Location, wanted: Collection[Tensor])
         if tensor not in loaded and isinstance(stored[key], Stored):
             stored[key].copy_into(tensor)
             loaded.add(tensor)
-    # Such as a module's extra state, or a quantized weight.
-    if rest := {key: value for key, value in stored.items() if key in own and not isinstance(value, Stored)}:
+    quantized_or_sparse = [key for key in found if not isinstance(stored[key], Stored)]
+    extra = [key for key in stored if key in own and not is_weight(key, own[key])]
+    extra = [key for key in extra if not plain_key(f"{part}.{key}".lstrip(".")).startswith(settled)]
+    if rest := {key: stored[key] for key in (*quantized_or_sparse, *extra)}:
         unfit = load_weights(model, rest, strict=False, source=str(path)).mismatched
         loaded.update(found[key] for key in rest if key in found and key not in unfit)
     if run.state.layout.rank == 0:
