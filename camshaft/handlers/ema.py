@@ -149,6 +149,11 @@ class EMA(Handler):
     def _note_versions(self, engine: Engine) -> None:
         self._versions_at_end = self._versions()
 
+    @on(Events.EXCEPTION_RAISED)
+    def _note_versions_after_a_failure(self, engine: Engine, error: BaseException) -> None:
+        if run_of(engine).is_active and self.updates and not self._versions_at_end:
+            self._note_versions(engine)
+
     @on(Events.VALIDATION_STARTED, phase=Phase.PLACE)
     def _swap_in(self, engine: Engine) -> None:
         has_ended = self._versions_at_end or not run_of(engine).is_active

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from camshaft import Events
 from camshaft.handlers import EMA, Accumulate, Validate
 from tests.support import Weight, gradients, weight_engine
 
@@ -33,3 +34,14 @@ def test_weights_loaded_after_the_run_are_the_ones_validated():
     model.load_state_dict(Weight(9.0).state_dict())
     assert validate.run(engine)["valid/loss"] == 9
     assert torch.equal(model.w.data, torch.tensor([9.0]))
+
+
+def test_the_average_is_validated_after_a_run_that_failed_too():
+    validate = Validate([gradients(1)])
+    engine, model = weight_engine(EMA(0.5, warmup=False), validate)
+    engine.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.run([gradients(1)] * 2)
+    assert validate.run(engine)["valid/loss"] == -0.5
+    model.load_state_dict(Weight(9.0).state_dict())
+    assert validate.run(engine)["valid/loss"] == 9
