@@ -28,7 +28,7 @@ class EarlyStopping(Handler):
         name: The handler's label in messages, params and checkpoints.
 
     Raises:
-        TypeError: `metric` is not a name.
+        TypeError: `metric` is not a name, or `should_stop` is not a function.
         ValueError: Both `patience` and `should_stop` are given, or neither, or an option is out of range.
 
     Examples:
@@ -62,6 +62,8 @@ class EarlyStopping(Handler):
                 "EarlyStopping needs either patience or should_stop, and not both. "
                 "Pass patience=3, for example, or a function should_stop(step, score)."
             )
+        if should_stop is not None and not callable(should_stop):
+            raise TypeError(f"should_stop must be a function of the step and the score, not {should_stop!r}.")
         check_integer("patience", patience, optional=True)
         check_positive("min_delta", min_delta, zero=True, infinite=True)
         self.metric = metric

@@ -46,3 +46,8 @@ def test_otherwise_it_is_raised_at_the_first_validation_after_a_save():
     with pytest.raises(ValueError, match=r"nothing reports.*valid/loss"):
         engine.run([gradients(1)] * 9)
     assert Path("run/step_00000002").is_dir()
+
+
+def test_a_rule_that_is_no_function_is_refused_at_once():
+    with pytest.raises(TypeError, match="should_stop must be a function"):
+        EarlyStopping("valid/loss", should_stop=True)
