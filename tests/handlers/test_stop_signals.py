@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from camshaft import Events
 from camshaft.handlers import Checkpoint, GracefulStop
+from camshaft.handlers.graceful_stop import workers
 from tests.support import gradients, weight_engine
 
 BATCHES = [gradients(1)] * 4
@@ -86,3 +88,15 @@ def test_a_workers_signals_neither_end_it_nor_count_as_its_parents(stateful, cap
     kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader if stateful else DataLoader
     assert weight_engine(GracefulStop())[0].run(kind(Signalling([(1.0, 1.0)] * 4), num_workers=1)).step == 4
     assert "was received" not in capfd.readouterr().err
+
+
+def test_a_forked_child_that_exits_does_not_end_the_run_for_the_workers():
+    with ExitStack() as stack:
+        stack.enter_context(workers.workers_ignoring([signal.SIGTERM]))
+        if not (child := os.fork()):
+            try:
+                stack.close()  # as sys.exit would
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        assert workers._runs_under_way().value == 1  # noqa: SLF001

@@ -102,7 +102,9 @@ def workers_ignoring(signals: Sequence[int]) -> Iterator[None]:
             if "_get_iterator" in vars(owner):
                 wrap(owner, "_get_iterator", start_workers)
         _runs_under_way().value += 1
+        process = os.getpid()
         try:
             yield
         finally:
-            _runs_under_way().value -= 1
+            if os.getpid() == process:  # a forked child shares the count, and its parent's run goes on
+                _runs_under_way().value -= 1
