@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 from ignite.exceptions import NotComputableError
+from torch import Tensor
 
 from camshaft.common.notices import warn
 from camshaft.compat.listeners import Listener
@@ -27,13 +28,16 @@ def entering_again(controller: Controller) -> Iterator[None]:
     holders = [holder for holder in holders if hasattr(holder, "state_dict")]
     states = [copy.deepcopy(holder.state_dict()) for holder in holders]
     groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
-    options = [copy.deepcopy({key: group[key] for key in group if key != "params"}) for group in groups]
+    options = [{key: (group[key], copy.deepcopy(group[key])) for key in group if key != "params"} for group in groups]
     with randomness.preserved_randomness(state.device):
         yield
     for holder, saved in zip(holders, states, strict=True):
         holder.load_state_dict(saved)
     for group, saved in zip(groups, options, strict=True):
-        group.update(saved)
+        for key, (original, value) in saved.items():
+            group[key] = original if isinstance(original, Tensor) else value
+            if isinstance(original, Tensor):  # in place, since the user or a compiled optimizer may hold this tensor
+                original.data.copy_(value.data)
 
 
 def tolerating_empty_metrics(controller: Controller) -> AbstractContextManager[None]:

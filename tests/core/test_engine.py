@@ -225,3 +225,12 @@ def test_runs_on_one_generator_lose_no_batch_to_reading_ahead(kind):
     for _ in range(3):
         engine.run(data, epoch_length=2)
     assert seen == list(range(6))
+
+
+def test_a_rate_that_is_a_tensor_stays_the_users_tensor_when_a_run_carries_on():
+    (engine, model), data = weight_engine(lr=(rate := torch.tensor(2.0))), [gradients(1)] * 2
+    engine.add_event_handler(Events.EPOCH_STARTED, lambda: rate.mul_(0.5))
+    stop_at(engine, 1)
+    engine.run(data, max_epochs=2)
+    engine.run(data)
+    assert model.w.item() == -(1 + 1 + 0.5 + 0.5)
