@@ -32,6 +32,10 @@ def guess_count(loss_fn: Any, target: Any, batch: Any) -> Number:
     classes = isinstance(loss_fn, (nn.CrossEntropyLoss, nn.NLLLoss))
     if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
         return target.numel() // target.shape[1] if classes and target.ndim > 1 else target.numel()
+    if target.is_nested:
+        target = torch.cat([row.flatten() for row in target.unbind()])
+    elif target.layout != torch.strided:  # a sparse target is a matrix of values, and not a list of labels
+        return target.numel()
     return count_classes(target, *((loss_fn.ignore_index, loss_fn.weight) if classes else (IGNORED, None)))
 
 

@@ -85,6 +85,8 @@ def _not_a_mean(reduction: str) -> ValueError:
 
 def check_first_result(result: Any) -> None:
     """A lambda or a wrapper hides its options, but the autograd graph remembers them."""
+    if isinstance(result, Mapping):
+        result = result.get("loss")
     if isinstance(result, Loss) and result.count is not None:
         return
     last = getattr(result.value if isinstance(result, Loss) else result, "grad_fn", None)

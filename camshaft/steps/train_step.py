@@ -69,6 +69,9 @@ class TrainStep(Step):
         counts: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__(model, optimizer, own_loss if loss_fn is None else loss_fn)
+        for option, function in (("forward", forward), ("counts", counts)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{option} must be a function, not {function!r}.")
         self.forward, self.counts = forward or (call_with_labels if loss_fn is None else unpack_and_call), counts
         if any(map(needs_closure, self.optimizers)):
             check_closure(self.optimizers)

@@ -97,6 +97,8 @@ def test_modes_are_left_alone_and_a_model_in_eval_mode_is_warned_of():
         (nn.CrossEntropyLoss(), torch.full((3, 4), 0.25), 3),
         (None, {"boxes": torch.zeros(7, 4)}, 7),
         (None, None, 5),
+        (None, torch.eye(3).long().to_sparse(), 9),
+        (None, torch.nested.nested_tensor([torch.tensor([1, -100]), torch.tensor([2])], layout=torch.jagged), 2),
         (None, [{"boxes": torch.zeros(7, 4)}] * 2, 2),
     ],
 )
@@ -114,6 +116,7 @@ def test_counts(loss_fn, target, count):
         (partial(F.cross_entropy, reduction="sum"), "reduction='sum'"),
         (lambda p, y: F.cross_entropy(p.flatten(0, 1), y.flatten(), reduction="sum"), "reduction='sum'"),
         (lambda p, y: F.mse_loss(p, p.detach() + 1, reduction="sum"), "reduction='sum'"),
+        (lambda p, y: {"loss": F.mse_loss(p, p.detach() + 1, reduction="sum")}, "reduction='sum'"),
         (lambda p, y: Loss(p.mean(), count=-1), "count must be"),
         (nn.MSELoss, "an instance"),
     ],
@@ -121,6 +124,12 @@ def test_counts(loss_fn, target, count):
 def test_bad_losses(loss_fn, message):
     with pytest.raises((ValueError, TypeError), match=message):
         engine_with(loss_fn)[0].run(DATA)
+
+
+@pytest.mark.parametrize("option", ["forward", "counts"])
+def test_an_option_that_is_no_function_is_refused_by_name(option):
+    with pytest.raises(TypeError, match=f"{option} must be a function"):
+        engine_with(token_loss, **{option: {"box": 1}})
 
 
 def test_an_optimizer_over_another_model():
