@@ -188,9 +188,13 @@ class Handler:
         marks: dict[str, list[tuple[Any, Phase]]] = {}
         for cls in reversed(type(self).__mro__):  # an override keeps its marks unless it has its own
             marks |= {name: m.camshaft_events for name, m in vars(cls).items() if hasattr(m, "camshaft_events")}
-        for name, events in marks.items():
-            for event, phase in events:
-                controller.listeners.add(event, getattr(self, name), phase, self)
+        try:
+            for name, events in marks.items():
+                for event, phase in events:
+                    controller.listeners.add(event, getattr(self, name), phase, self)
+        except Exception:  # such as for an event that is not registered yet
+            run.detach(self)
+            raise
 
     def on_attach(self, attachment: Attachment) -> None:
         """Override this to tell the engine what the handler needs, or to refuse an engine by raising.

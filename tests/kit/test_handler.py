@@ -94,3 +94,20 @@ def test_a_claim_with_no_comma_after_it_is_one_claim():
 
     with pytest.raises(ValueError, match="both would draw a plot"):
         weight_engine(claiming("write a table"), claiming("draw a plot"), claiming("draw a plot"))
+
+
+def test_a_handler_can_be_attached_again_once_its_event_is_registered():
+    class Late(Handler):
+        calls = 0
+
+        @on("sampled")
+        @on(Events.STARTED)
+        def count(self, engine):
+            self.calls += 1
+
+    (engine, _), late = weight_engine(), Late()
+    with pytest.raises(ValueError, match="sampled"):
+        engine.attach(late)
+    engine.register_events("sampled")
+    engine.attach(late).run([gradients(1)])
+    assert late.calls == 1
