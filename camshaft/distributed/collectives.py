@@ -198,7 +198,10 @@ def _in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], None])
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         collective(flat)
         for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
-            tensor.copy_(part.view(tensor.shape))
+            own, values = tensor, part.view(tensor.shape)
+            for axis in (axis for axis, stride in enumerate(tensor.stride()) if not stride):
+                own, values = own.narrow(axis, 0, 1), values.narrow(axis, 0, 1)  # an expanded axis is stored once
+            own.copy_(values)
 
     buckets: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     filled: dict[tuple[torch.device, torch.dtype], int] = defaultdict(int)

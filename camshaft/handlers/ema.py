@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from camshaft import Engine, Events, Handler, Phase, on
 from camshaft.kit import Attachment, check_flags, check_positive, local_part, named_parameters, notify, run_of
@@ -71,6 +72,7 @@ class EMA(Handler):
         self._parameters: dict[str, Tensor] = {}
         self._averages: dict[str, Tensor] = {}
         self._versions_at_end: list[int] = []
+        self._sharded_units: list[FSDPModule] = []
 
     def on_attach(self, attachment: Attachment) -> None:
         self._names_of = {turn: [] for turn in attachment.aim(self.step, "average the weights")}
@@ -82,6 +84,7 @@ class EMA(Handler):
         Yields:
             Nothing. When the block ends, the model gets its own weights back from a copy.
         """
+        self._drop_gathered_weights()
         pairs = self._pairs()
         originals = [parameter.clone() for parameter, _ in pairs]
         try:
@@ -89,8 +92,14 @@ class EMA(Handler):
                 parameter.copy_(average)
             yield
         finally:
+            self._drop_gathered_weights()
             for (parameter, _), original in zip(pairs, originals, strict=True):
                 parameter.copy_(original)
+
+    def _drop_gathered_weights(self) -> None:
+        """After a call with no backward pass, a sharded model keeps whole weights, and would use them again."""
+        for unit in self._sharded_units:
+            unit.reshard()
 
     def _pairs(self, names: Iterable[str] | None = None) -> list[tuple[Tensor, Tensor]]:
         # Through .data, so that a parameter's version changes only when someone else writes to it.
@@ -114,6 +123,7 @@ class EMA(Handler):
     @on(Events.STARTED, phase=Phase.SEED)
     def _allocate(self, engine: Engine) -> None:
         run, self._versions_at_end = run_of(engine), []
+        self._sharded_units = [module for module in run.state.model.modules() if isinstance(module, FSDPModule)]
         named = named_parameters(run.state.model)
         for turn in self._names_of:
             own = set(run.steps[turn].model.parameters())

@@ -1,6 +1,7 @@
 """Many ranks take the update of one process."""
 
 import math
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -389,3 +390,39 @@ def validation_goes_in_step_for_a_loss_that_talks_and_needs_no_batch_on_every_ra
     engine, _ = weight_engine(GradientSync())
     assert Validate(ValidationSet([gradients(1)] * (1 + rank()), talking)).run(engine) == {"valid/loss": 1}
     assert Validate([gradients(1)] * rank()).run(engine) == {"valid/loss": 0}
+
+
+@case(
+    2,
+    coo=torch.Tensor.to_sparse,
+    csr=torch.Tensor.to_sparse_csr,
+    csc=torch.Tensor.to_sparse_csc,
+    expanded=lambda matrix: matrix[0].expand(3, 3),
+)
+def a_buffer_that_is_not_dense_follows_the_first_rank(convert):
+    model = nn.Linear(1, 1)
+    with warnings.catch_warnings(action="ignore"):  # torch calls these layouts a beta
+        model.register_buffer("edges", convert(torch.eye(3).roll(rank(), 1) * (1 + rank())))
+    engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), mean_loss)).attach(GradientSync())
+    engine.run(Loader([(x, 0.0) for x in torch.arange(3.0)[:, None]], 1))  # the second rank's last batch is a filler
+    assert torch.equal(model.edges.to_dense(), convert(torch.eye(3)).to_dense())
+
+
+@case(2)
+def a_sharded_model_that_was_just_called_still_takes_the_average_and_gives_it_back():
+    def outputs(sync):
+        torch.manual_seed(0)
+        model, ema, rows, seen = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), EMA(0.9), torch.randn(8, 2), []
+        engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.1), nn.MSELoss())).attach(sync, ema)
+
+        @engine.on(Events.EPOCH_COMPLETED)
+        @torch.no_grad()
+        def look():
+            for weights in (nullcontext(), ema.applied(), nullcontext()):
+                with weights:
+                    seen.append(model(rows))
+
+        engine.run(Loader([(row, -row) for row in rows], 2))
+        return seen
+
+    torch.testing.assert_close(outputs(Shard()), outputs(GradientSync()))

@@ -119,16 +119,28 @@ class Replicas(Handler):
 
 
 def _buffers_of(run: Run) -> Iterator[tuple[str, Tensor, bool]]:
-    """Each buffer's name, the buffer, and whether it is persistent."""
+    """Each buffer's name, the buffer, and whether it is persistent. A sparse buffer comes as its dense pieces."""
     # This runs on every step, and most modules have no buffer.
     for prefix, part in [pair for module in run.modules for pair in module.named_modules() if pair[1]._buffers]:
         for name, buffer in part.named_buffers(recurse=False):
-            yield f"{prefix}.{name}".lstrip("."), buffer, name not in part._non_persistent_buffers_set
+            for label, piece in _pieces(buffer).items():
+                yield f"{prefix}.{name}{label}".lstrip("."), piece, name not in part._non_persistent_buffers_set
+
+
+def _pieces(buffer: Tensor) -> dict[str, Tensor]:
+    if buffer.layout == torch.strided:
+        return {"": buffer}
+    if buffer.is_sparse:
+        return {" (indices)": buffer._indices(), " (values)": buffer._values()}
+    if buffer.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return {" (rows)": buffer.crow_indices(), " (columns)": buffer.col_indices(), " (values)": buffer.values()}
+    return {" (rows)": buffer.row_indices(), " (columns)": buffer.ccol_indices(), " (values)": buffer.values()}
 
 
 def _put_back(module: nn.Module, name: str, buffer: Tensor, before: Tensor) -> None:
     if getattr(module, name) is buffer and buffer.shape == before.shape:
-        buffer.data.copy_(before)
+        if buffer.layout != torch.strided or buffer.is_contiguous() or all(buffer.stride()):  # an expanded one is fixed
+            buffer.data.copy_(before)
     elif name not in module._non_persistent_buffers_set:  # a cache stays, since the module may have noted its size
         setattr(module, name, before)
 
