@@ -14,6 +14,7 @@ from torch._dynamo.backends.common import aot_autograd
 from camshaft import Engine, Events, Every, Phase, TrainStep, on
 from camshaft.data.batches import move
 from camshaft.data.host_copies import host_copy
+from camshaft.distributed import devices
 from camshaft.handlers import Accumulate, Checkpoint, Compile, Recompute, Seed, ToDevice, Validate
 from camshaft.handlers.ranks.rebind import optimizers_following
 from tests.devices import on_each_device
@@ -204,3 +205,12 @@ def test_a_resume_or_a_validation_leaves_an_rnns_dropout_as_it_was(device, monke
     trained(Checkpoint("run"), stop=3)
     assert_same(trained(Checkpoint("run")), straight, 1e-6)
     assert_same(trained(Validate(batched(SAMPLES, 8), Every(steps=2))), straight, 1e-6)
+
+
+def test_a_task_that_slurm_has_bound_to_one_gpu_takes_it_also_on_unevenly_filled_nodes(monkeypatch):
+    for name, value in {"PROCID": 1, "LOCALID": 1, "STEP_NUM_TASKS": 3, "STEP_NUM_NODES": 2, "STEP_ID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setattr(devices, "available_devices", lambda: ["auto", "cpu", "cuda"])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    assert devices.resolve_device("cuda") == torch.device("cuda", 0)

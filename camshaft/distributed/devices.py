@@ -46,7 +46,7 @@ def resolve_device(device: str | torch.device) -> torch.device:
     if name != "cuda":
         return torch.device(name)
     gpus = torch.cuda.device_count()
-    if place.world_size == 1 or (gpus == 1 and place.local_size > 1 and _bound_by_slurm()):
+    if place.world_size == 1 or (gpus == 1 and _bound_by_slurm()):
         return torch.device("cuda", torch.cuda.current_device())
     if place.local_rank >= gpus:
         raise ValueError(f"Local rank {place.local_rank} has no GPU of its own: there are {gpus}. Launch fewer ranks.")
