@@ -36,7 +36,8 @@ def check_resume(build: Build, *, steps: int = 4) -> PromiseReport:
         absolute. `first_tensor` and `cause` are None if the check passes.
 
     Raises:
-        ValueError: `steps` is less than 2, or the engine has run before or has no optimizer.
+        ValueError: `steps` is less than 2, the engine has run before or has no optimizer, or the weights
+            do not stay finite.
         TypeError: `build` does not return `(engine, data)`.
         RuntimeError: The program was launched on several ranks.
 
@@ -67,6 +68,11 @@ def _try(build: Build, steps: int, *, short_epochs: bool) -> PromiseReport:
             return _Attempt(build, f"{folder}/{name}", steps, stop, short_epochs)
 
         straight = attempt("straight")
+        if not all(each.isfinite().all() for each in straight.run.state.model.parameters() if each.grad is not None):
+            raise ValueError(
+                "check_resume has nothing to compare, since the weights did not stay finite. "
+                "Attach GuardNonFinite to a run to find the cause."
+            )
         largest, first = straight.compare(again := attempt("again"))
         if first is not None:
             cause = "Even two uninterrupted runs differ. Look for an unseeded generator, or a non-deterministic kernel."

@@ -107,7 +107,10 @@ class Profile(Handler):
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if run.state.device.type == "cuda" else [])]
         with profile(activities=activities) as profiler, run.around_listeners(self._named), self._part:
             yield
-        profiler.export_chrome_trace(str(self.directory / f"rank_{run.state.layout.rank}.json"))
+        (path := self.directory / f"rank_{run.state.layout.rank}.json").unlink(missing_ok=True)
+        profiler.export_chrome_trace(str(path))
+        if not path.exists():  # torch raises nothing
+            warn(f"Profile could not write {path}. Check that the folder exists, and that the disk has room.")
 
     def _named(self, listener: Listener) -> AbstractContextManager[Any]:
         if listener.handler is self:  # a range here would cut across the ranges that Profile's listeners open

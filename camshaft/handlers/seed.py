@@ -19,7 +19,7 @@ class Seed(Handler):
         name: The handler's label in messages and params.
 
     Raises:
-        ValueError: `n` is not a whole number of at least 0.
+        ValueError: `n` is not a whole number from 0 to 2**64 - 1.
 
     Examples:
         >>> import torch
@@ -38,6 +38,8 @@ class Seed(Handler):
     def __init__(self, n: int, *, name: str | None = None) -> None:
         super().__init__(name=name)
         check_integer("n", n, minimum=0)
+        if n >= 2**64:
+            raise ValueError(f"n must be below 2**64, which is torch's limit for a seed, not {n}.")
         self.n = n
 
     def offered_seed(self) -> int:

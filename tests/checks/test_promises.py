@@ -170,3 +170,13 @@ def test_check_split_reaches_every_step_that_takes_a_turn():
         return Engine(Alternate({"critic": critic, "artist": normalised_step()}, turns={"critic": 5})), regression()
 
     assert "BatchNorm (artist.0)" in check_split(build).cause
+
+
+def test_check_resume_does_not_pass_for_want_of_finite_weights():
+    def build():
+        model = nn.Linear(1, 1)
+        engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), nn.MSELoss()))
+        return engine, [(torch.ones(2, 1), torch.full((2, 1), torch.nan))] * 4
+
+    with pytest.raises(ValueError, match="did not stay finite"):
+        check_resume(build)

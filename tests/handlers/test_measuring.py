@@ -58,6 +58,13 @@ def test_a_trace_names_the_phases_and_the_handlers():
     assert_same(model, plain_tokens(DATA, clip=0.1), 1e-15)
 
 
+def test_a_trace_that_cannot_be_written_is_not_lost_in_silence():
+    engine, _ = token_engine(Profile(1, 2, "traces"))
+    engine.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda: Path("traces").rmdir())
+    with pytest.warns(UserWarning, match="could not write"):
+        engine.run(DATA)
+
+
 def test_a_run_too_short_to_profile_says_so():
     with pytest.warns(UserWarning, match="nothing was recorded"):
         token_engine(Profile(9, 1))[0].run(DATA)

@@ -292,3 +292,13 @@ def test_only_a_long_validation_shows_its_progress(capsys, monkeypatch):
         "camshaft: validation 'stream': batch 3 of 10, 0:00:28 left",
         "camshaft: validation: batch 3, after 0:00:12",
     ]
+
+
+def test_two_metrics_cannot_share_a_name():
+    with pytest.raises(ValueError, match="both be reported as 'a/b'"):
+        Validate([(0, 0)], metrics={"a/b": Accuracy(), "a": {"b": Accuracy()}})
+
+
+def test_a_seed_that_torch_cannot_take_is_refused_at_once():
+    with pytest.raises(ValueError, match="torch's limit"):
+        Seed(2**64)

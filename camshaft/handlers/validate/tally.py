@@ -22,6 +22,9 @@ _OF_THE_LOSS = "\0"
 def check_metrics(metrics: Any) -> None:
     if metrics is not None and not isinstance(metrics, Mapping):
         raise TypeError("metrics must be a dict by name, such as {'accuracy': Accuracy()}.")
+    for name, count in Counter(name for name, _ in by_path(metrics or {})).items():
+        if count > 1:
+            raise ValueError(f"Two metrics would both be reported as {name!r}. Give one of them another name.")
     for name, metric in by_path(metrics or {}):
         if name == "loss":
             raise ValueError("The name 'loss' is the loss function's. Give the metric another name.")
