@@ -118,6 +118,16 @@ def test_a_scheduler_adds_its_own_options(kind, uri, client):
     assert "betas" not in params_of(client, "optimizer.")
 
 
+def test_a_scheduler_that_a_function_builds_adds_its_options_at_each_start(uri, client):
+    for steps, floor in ((2, 0.0), (4, 1e-5)):
+        schedule = h.Schedule(lambda optimizer, n, floor=floor: lr_scheduler.CosineAnnealingLR(optimizer, n, floor))
+        build(MLflowSink("e", uri), schedule, h.Checkpoint("run")).run(DATA, max_steps=steps)
+    assert params_of(client, "Schedule.") == {
+        **{"scheduler": "CosineAnnealingLR", "T_max": "2", "T_max.from_step_2": "4"},
+        **{"eta_min": "0.0", "eta_min.from_step_2": "1e-05"},
+    }
+
+
 @pytest.mark.filterwarnings("ignore:The program differs")
 @pytest.mark.parametrize("first", [True, False])
 def test_a_change_to_or_from_a_default_on_a_resume_is_recorded_with_its_step(first, uri, client):

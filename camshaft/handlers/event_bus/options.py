@@ -64,10 +64,8 @@ def cycled_momentum(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def schedulers_of(handler: Any) -> list[tuple[Any, dict[str, Any]]]:
     """Each scheduler that a handler steps, with those of its options that the handler's settings may lack."""
-    if hasattr(handler, "offered_schedulers"):
-        return [(each, options | _one_cycle_options(each)) for each, options in handler.offered_schedulers()]
-    scheduler = getattr(handler, "scheduler", None)
-    return [(scheduler, _one_cycle_options(scheduler))] if hasattr(scheduler, "optimizer") else []
+    offered = handler.offered_schedulers() if hasattr(handler, "offered_schedulers") else []
+    return [(scheduler, options | _one_cycle_options(scheduler)) for scheduler, options in offered]
 
 
 def scheduler_defaults(scheduler: Any) -> dict[str, Any]:

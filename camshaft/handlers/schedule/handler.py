@@ -98,6 +98,10 @@ class Schedule(Handler):
     def settings(self) -> dict[str, Any]:
         return super().settings() | ({} if self._given is None else self._given.settings())
 
+    def offered_schedulers(self) -> list[tuple[Any, dict[str, Any]]]:
+        """Each scheduler with its options, for the run's params. Those of a function exist once the run has started."""
+        return [(driver.scheduler, driver.settings()) for driver in self._drivers]
+
     def on_attach(self, attachment: Attachment) -> None:
         optimizers = list(
             dict.fromkeys(each for step in attachment.aim(self.step).values() for each in step.optimizers)
