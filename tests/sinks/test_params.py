@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,31 @@ def test_a_subclass_of_an_optimizer_has_the_defaults_of_its_base(uri, client):
 def test_an_option_that_the_optimizer_keeps_under_another_name_is_not_lost(uri, client):
     build(MLflowSink("e", uri), kind=Renaming, inertia=0.5).run(DATA)
     assert params_of(client, "optimizer.")["momentum"] == "0.5"
+
+
+class Decaying(torch.optim.AdamW):
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, lr, weight_decay=0.5)
+
+
+class Preset(torch.optim.AdamW):
+    __init__ = partialmethod(torch.optim.AdamW.__init__, lr=0.1)
+
+
+class OwnBetas(torch.optim.AdamW):
+    def __init__(self, params, lr=0.1, betas=None):
+        super().__init__(params, lr, betas or (0.9, 0.5))
+
+
+@pytest.mark.parametrize(("kind", "chosen"), [(Decaying, {"weight_decay": "0.5"}), (Preset, {})])
+def test_a_subclass_that_fixes_options_of_its_base_logs_them(kind, chosen, uri, client):
+    build(MLflowSink("e", uri), kind=kind).run(DATA)
+    assert params_of(client, "optimizer.") == {"lr": "0.1", **chosen}
+
+
+def test_betas_that_default_to_none_can_be_cycled(uri, client):
+    build(MLflowSink("e", uri), kind=OwnBetas, schedule=SCHEDULERS["OneCycleLR"][0]).run(DATA, max_steps=8)
+    assert params_of(client, "optimizer.")["betas"] == "0.95, 0.5"
 
 
 def warm_then_cosine(optimizer):

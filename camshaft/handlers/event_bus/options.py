@@ -17,12 +17,12 @@ def prefixed(prefix: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{prefix}.{name}": value for name, value in options.items()}
 
 
-def _arguments(kind: type) -> dict[str, Any]:
+def _arguments(kind: Any) -> dict[str, Any]:
     """The constructor's defaults by argument, with those of a base class to which it passes `**kwargs`."""
     found: dict[str, Any] = {}
     for base in kind.__mro__[:-1]:
         if "__init__" in vars(base):
-            _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            _, *parameters = inspect.signature(base.__init__).parameters.values()
             named = [each for each in parameters if each.kind not in _VARIADIC]
             found |= {each.name: each.default for each in named if each.name not in found}
             if len(named) == len(parameters):
@@ -46,9 +46,12 @@ def optimizer_defaults(optimizer: Optimizer, logged: Mapping[str, Any]) -> dict[
     arguments = _arguments(type(optimizer))
     defaults = _defaults(arguments)
     # If every argument is kept under its own name, the optimizer itself has set any further option, as AdamW sets
-    # decoupled_weight_decay. Otherwise it may be an argument under another name.
+    # decoupled_weight_decay. Otherwise it may be an argument under another name. What a subclass passes on to one of
+    # torch's optimizers is compared with that optimizer's default.
     if "lr" in arguments and all(name in optimizer.defaults for name in list(arguments)[1:]):
-        defaults |= {name: logged.get(name) for name in optimizer.defaults if name not in arguments}
+        base = next((each for each in type(optimizer).__mro__ if each.__module__.startswith("torch.optim.")), object)
+        further = {**logged, **_defaults(_arguments(base))}
+        defaults |= {name: further.get(name) for name in optimizer.defaults if name not in arguments}
     defaults |= cycled_momentum({**optimizer.param_groups[0], **defaults})
     return {name: value for name, value in defaults.items() if name != "lr"}
 
@@ -57,9 +60,9 @@ def cycled_momentum(group: Mapping[str, Any]) -> dict[str, Any]:
     """The momentum with which OneCycleLR or CyclicLR starts. Its value in mid-cycle is nobody's choice."""
     if "max_momentum" not in group:
         return {}
-    if "betas" in group:
-        return {"betas": (group["max_momentum"], *group["betas"][1:])}
-    return {"momentum": group["max_momentum"]}
+    if "betas" not in group:
+        return {"momentum": group["max_momentum"]}
+    return {"betas": (group["max_momentum"], *group["betas"][1:])} if isinstance(group["betas"], tuple | list) else {}
 
 
 def schedulers_of(handler: Any) -> list[tuple[Any, dict[str, Any]]]:
