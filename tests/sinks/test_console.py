@@ -5,15 +5,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from ignite.engine import create_supervised_trainer
 
-from camshaft import Events, Every, Handler, Phase, on
+from camshaft import Events, Every, Handler, Phase, adopt, on
 from camshaft import handlers as h
 from camshaft.kit import Scores, run_of
 from camshaft.sinks import ConsoleSink, Message
 from tests.sinks.messages import ended, feed, figure, started, steps
-from tests.support import batched, gradients, weight_engine
+from tests.support import Weight, batched, gradients, mean_loss, weight_engine
 from tests.two_players import gan, samples
 
 NAN = float("nan")
@@ -282,6 +284,33 @@ def test_a_terminal_of_80_columns_gives_up_only_the_epoch(monkeypatch, columns, 
     feed(ConsoleSink(screen := Terminal()), started("a", total_steps=1000), *reports, ended(500))
     line = f" step 500/1000  {epoch}loss 0.33333  lr 3.33e-05  1533 samples/s  0:08:20 left"
     assert any(each.rstrip().endswith(line) for each in without_codes(screen.getvalue()))
+
+
+@pytest.mark.parametrize(
+    ("names", "shown"),
+    [
+        (["loss"], "epoch 1  loss 0.33333  lr 3.33e-05  11:06:40 left"),
+        (["critic/loss", "large_generator/loss"], "epoch 1  critic/loss 0.33333  +2 more  11:06:40 left"),
+        (["critic/loss", "actor/loss"], "critic/loss 0.33333  actor/loss 0.33333  lr 3.33e-05"),
+    ],
+)
+def test_in_80_columns_the_speed_and_the_time_left_give_way_to_a_loss(monkeypatch, names, shown):
+    monkeypatch.setenv("COLUMNS", "80")
+    values = {"epoch": 1, **{f"train/{name}": 1 / 3 for name in names}, "train/lr": 1e-4 / 3}
+    values["throughput/samples_per_second"] = 123457
+    reports = [Message("training_step", step, values, step) for step in (59999, 60000)]
+    feed(ConsoleSink(screen := Terminal()), started("a", total_steps=100000), *reports, ended(60000))
+    *_, last = (line.rstrip() for line in without_codes(screen.getvalue()) if "60000/" in line)
+    assert last.partition("100000  ")[2] == shown
+
+
+def test_a_step_that_accumulates_by_itself_never_shows_a_wrong_total():
+    model = Weight()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    trainer = create_supervised_trainer(model, optimizer, mean_loss, gradient_accumulation_steps=2)
+    bus = h.EventBus(ConsoleSink(stream := io.StringIO(), min_seconds=0), when=Every(steps=1))
+    adopt(trainer, model, optimizer).attach(bus).run([gradients(1)] * 4)
+    assert re.findall(r"^step (\S+)", stream.getvalue(), re.MULTILINE) == ["1", "2"]
 
 
 def test_a_terminal_wraps_the_chosen_metrics_and_crops_no_number(monkeypatch):

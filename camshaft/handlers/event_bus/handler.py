@@ -277,10 +277,11 @@ class EventBus(Handler):
         if run.state.window.applied:
             self._losses.merge(run.state.window.means, run.state.window.prefix.removeprefix("train/"))
             self._steps += 1
-            if not self._batch_known:
-                self._batch_known = True
-                self._queue.insert(0, Message("params", run.state.step, first_update(run.state, self._last_start)))
         self._summarize(run)
+        if not self._batch_known and run.state.window.applied:
+            self._batch_known = True
+            # Ahead of the first report, since it may withdraw the total that the console would show there.
+            self._queue.insert(0, Message("params", run.state.step, first_update(run.state, self._last_start)))
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.FINISH)
     def _begin_step(self, engine: Engine) -> None:

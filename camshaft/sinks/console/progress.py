@@ -55,18 +55,23 @@ class Progress:
         parts = {name: f"{label} {formatted(values[name])}" for name, label in labels.items()}
         parts |= {name: f"{labels[name]} {formatted(values[name], digits=3)}" for name in rates if name not in asked}
 
-        speed, left = self._speed_and_time_left(self.first, report)
-        room = width - len(joined([self.position(report.step), speed, left]))
+        # A NaN must never hide behind "+3 more".
+        urgent = dict.fromkeys([*(name for name in usual if is_broken(values[name])), *losses])
+        room = width - len(self.position(report.step))
+        tail = _tail(
+            *self._speed_and_time_left(self.first, report),
+            [parts[name] for name in urgent if name not in asked],
+            room - len(GAP + _more(len(parts))),
+        )
+        room -= _length(tail)
         # Where only the epoch is too much, as in 80 columns, "+1 more" would take its room and push the rate out.
         essential = [name for name in usual if name != "epoch"]
         if "epoch" not in asked and _length(parts[n] for n in essential) <= room < _length(parts[n] for n in usual):
             usual = essential
             del parts["epoch"]
-        # A NaN must never hide behind "+3 more".
-        urgency = [*(name for name in usual if is_broken(values[name])), *losses, *rates, *usual]
-        fitting = _fitting({name: parts[name] for name in urgency}, room)
+        fitting = _fitting({name: parts[name] for name in (*urgent, *rates, *usual) if name in parts}, room)
         shown = [part for name, part in parts.items() if name in fitting or name in asked]
-        return joined([self.position(report.step), *shown, _more(len(parts) - len(shown)), speed, left])
+        return joined([self.position(report.step), *shown, _more(len(parts) - len(shown)), *tail])
 
     def _speed_and_time_left(self, first: Message, latest: Message) -> tuple[str, str]:
         # Measured from the first report, so neither start-up nor the steps before a resume count.
@@ -90,6 +95,12 @@ def _labels(names: Collection[str], whole: Collection[str]) -> dict[str, str]:
             short[name] = f"{label[: _LONGEST_LABEL // 2 - 3]}...{label[-_LONGEST_LABEL // 2 :]}"
     uses = Counter(short.values())
     return {name: label if uses[label] == 1 else one_line(name) for name, label in short.items()}
+
+
+def _tail(speed: str, left: str, urgent: list[str], room: int) -> list[str]:
+    """The line's end. The speed and then the time left give way if that fits all `urgent` parts, or else the first."""
+    tails = [list(filter(None, each)) for each in ([speed, left], [left], [])]
+    return next((tail for parts in (urgent, urgent[:1]) for tail in tails if _length(parts + tail) <= room), tails[0])
 
 
 def _fitting(parts: Mapping[str, str], room: int) -> list[str]:

@@ -27,8 +27,8 @@ class ConsoleSink(Sink):
     reported since the line before.
 
     The line fits 120 characters, or the terminal. Values for which there is no room are left out whole and counted,
-    as in `+3 more`. Losses and values that are not finite are the last to go. If leaving out the epoch makes enough
-    room, only the epoch goes, and is not counted.
+    as in `+3 more`. Losses and values that are not finite are the last to go: the speed and the time left give way
+    to them. If leaving out the epoch makes enough room, only the epoch goes, and is not counted.
 
     Validations, saves, incidents and published values get lines of their own. More than four values, or more than
     fit a line, make a table of at most 30 numbers. Of `GradientStats`, the console shows each measure's median,
