@@ -88,7 +88,6 @@ def full_disk(monkeypatch):
     """`with full_disk(n):` lets the sinks write n more bytes."""
     import errno
     import os
-    from types import SimpleNamespace
 
     @contextlib.contextmanager
     def filling(room):

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import resource
 import statistics
 import tempfile
 import time
@@ -27,14 +26,9 @@ def report(sink, reports):
     return statistics.median(times) * 1e6
 
 
-def sender_seconds():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def main():
     for reports in (1, 1, 2000, 20000):  # the first creates the database
-        sink, cpu, before = MLflowSink(), sender_seconds(), time.perf_counter()
+        sink, before = MLflowSink(), time.perf_counter()
         feed(sink, started(new_id()))
         start = time.perf_counter() - before
         each = report(sink, reports)
@@ -43,9 +37,10 @@ def main():
         while peak == 0 or sender.cpu_percent(1.5) > 5:  # until it has caught up
             peak = max(peak, sender.memory_info().rss)
         feed(sink, ended(reports))
+        cpu = sender.cpu_times()  # the sender stays after its run
         print(
             f"{reports} reports: start {start * 1e3:.1f} ms, receive {each:.1f} us, "
-            f"sender {sender_seconds() - cpu:.1f} s of CPU and {peak / 1e6:.0f} MB"
+            f"sender {cpu.user + cpu.system:.1f} s of CPU and {peak / 1e6:.0f} MB"
         )
     sink = JsonlSink(os.path.abspath("metrics.jsonl"))
     feed(sink, started(new_id()))

@@ -113,8 +113,7 @@ def test_a_training_thread_that_is_stuck_in_a_sink_holds_up_no_other_sink(monkey
         def receive(self, message):
             if message.topic == "params":
                 from_a_thread(engine, HANG)
-                got.extend(other.of("incident"))
-                assert not arrived.is_set()
+                got.extend([*other.of("incident"), arrived.is_set()])  # the bus would swallow a failed assert
             elif message.topic == "incident":
                 arrived.set()
 
@@ -122,7 +121,7 @@ def test_a_training_thread_that_is_stuck_in_a_sink_holds_up_no_other_sink(monkey
     engine, _ = weight_engine(EventBus(Stuck(), other))
     engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=2), lambda: got.append(arrived.wait(60)))
     engine.run([gradients(1)] * 2)
-    assert got[0].values["kind"] == "hang" and got[1:] == [True]
+    assert got[0].values["kind"] == "hang" and got[1:] == [False, True]
 
 
 def test_a_released_programs_own_topic_of_that_name_stays_an_ordinary_message():
