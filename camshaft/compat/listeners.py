@@ -147,6 +147,9 @@ class Listeners:
                 yield listener, functools.partial(_call, entry)
         self._engine.last_event_name = outer
 
+    def any_for(self, event: Any) -> bool:
+        return bool(self._entries[event])
+
     def of(self, event: Any) -> list[Listener]:
         """The event's listeners in order, without the run's own bookkeeping."""
         marks = [_mark_of(event, function) for function, _, _ in self._entries.get(event, ())]

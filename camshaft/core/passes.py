@@ -168,7 +168,9 @@ class Passes:
             nonlocal count
             state.objective, count, means, state.output = score()  # type: ignore[assignment]
             keeper.window.means.merge(means)
-            controller.fire(Events.BACKWARD_STARTED)
+            if controller.listeners.any_for(Events.BACKWARD_STARTED):
+                state.objective = state.objective.clone()  # or `+=` would change the reported loss too
+                controller.fire(Events.BACKWARD_STARTED)
             if keeper.objectives is not None:
                 keeper.objectives.add({"": state.objective.detach()}, count)
             weight = keeper.weigh(count, passes)

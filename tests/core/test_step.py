@@ -79,6 +79,21 @@ def test_handlers_may_replace_the_batch_the_prediction_and_the_objective():
     assert_same(model, plain, 1e-12)
 
 
+def test_adding_to_the_objective_in_place_changes_the_update_and_not_the_reported_loss():
+    model = Weight()
+    # exp keeps its result for the backward pass, which a change in place would spoil.
+    engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=1), lambda p, y: mean_loss(p, y).exp()))
+    (weight,) = model.parameters()
+
+    @engine.on(Events.BACKWARD_STARTED)
+    def penalise():
+        engine.state.objective += 10 + 2 * weight.sum()
+
+    state = engine.run([gradients(1)])
+    assert state.metrics["train/loss"] == state.output["loss"] == 1
+    assert weight.item() == -3
+
+
 def test_modes_are_left_alone_and_a_model_in_eval_mode_is_warned_of():
     engine, model = engine_with(token_loss)
     model.eval()
