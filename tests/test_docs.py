@@ -5,7 +5,8 @@ from pathlib import Path
 import ignite.engine
 import pytest
 
-from tests.benchmarks import tables
+from camshaft.handlers import GuardNonFinite
+from tests.benchmarks import guards, tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,3 +45,9 @@ def test_each_benchmark_has_its_table_and_can_write_it():
     heading = tables.HEADING.replace("Work", f"Work, on {tables.processor()}")
     old = tables.place_of("crps_speed").search(before)[0]
     assert page.read_text() == before.replace(old, f"\n{heading}\n| \\1 |\n\n")
+
+
+def test_the_benchmark_of_the_guards_can_switch_one_on_and_off():
+    """It knows a listener by its private name, and nothing else runs a benchmark."""
+    guard = guards.switched(GuardNonFinite)
+    assert len(guards.timed_steps(guards.convolutions, "cpu", 1, [None, guard, None])) == 3

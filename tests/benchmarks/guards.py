@@ -1,7 +1,7 @@
 """What GuardNonFinite and GradientStats cost while nothing is wrong.
 
 The baseline is a step of about 20 ms of the same engine, with clipping and AdamW, without the handler. Two runs
-differ by more than 1% for no reason, so one run has the handler's listeners on and off in alternate steps.
+differ by more than 1% for no reason, so one run has the handler's listeners on in some steps and off in others.
 """
 
 import functools
@@ -48,7 +48,7 @@ def switched(kind, *options):
         return functools.wraps(method)(lambda self, *args: method(self, *args) if self.is_on else None)
 
     listeners = {name: switch(each) for name, each in vars(kind).items() if hasattr(each, "camshaft_events")}
-    listeners.pop("start", None)
+    listeners.pop("_start", None)  # it runs before the first step, when all are off
     return type(kind.__name__, (kind,), {**listeners, "is_on": False})(*options)
 
 
