@@ -8,6 +8,8 @@ import pytest
 from jupyter_client import KernelManager
 from nbclient import NotebookClient
 
+from tests.distributed.harness import environment
+
 SET_UP = """
 import os, signal, sys, time
 import torch
@@ -42,6 +44,9 @@ def kernel(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IPYTHONDIR", str(folder / "ipython"))
+        # Or the ranks would meet at the address of the machine's name.
+        patch.setenv("GLOO_SOCKET_IFNAME", environment()["GLOO_SOCKET_IFNAME"])
+        patch.setenv("PET_LOCAL_ADDR", "127.0.0.1")
         with client.setup_kernel(cwd=str(folder), cleanup_kc=True):
             assert not run_cell(SET_UP)
             yield run_cell
