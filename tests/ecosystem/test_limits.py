@@ -2,16 +2,18 @@
 
 import peft
 import pytest
+import schedulefree
 import torch
 import transformers
 from opacus.utils.batch_memory_manager import wrap_data_loader
 
 from camshaft import AutoTrainer, Engine, Loader, TrainStep
-from camshaft.handlers import Accumulate, Checkpoint, ClipGradients, Validate
+from camshaft.handlers import Accumulate, Checkpoint, ClipGradients, MixedPrecision, ToDevice, Validate, ValidationSet
 from tests.ecosystem.comparing import EPOCHS, plain
 from tests.ecosystem.members import MEMBERS, mixtral, padded, texts
 from tests.ecosystem.private import private
-from tests.support import assert_same, batched, plain_training, stop_at, token_loss, token_samples
+from tests.ecosystem.vision import torchvision
+from tests.support import assert_same, batched, plain_training, stop_at, token_loss, token_model, token_samples
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:camshaft", "ignore:Full backward hook")
 
@@ -44,6 +46,40 @@ def test_auto_trainer_takes_a_models_own_loss(options):
     assert trainer.state.metrics["valid/loss"] == pytest.approx(loss, rel=1e-5)
 
 
+def test_a_schedule_free_wrapper_is_refused():
+    model = token_model()
+    with pytest.raises(TypeError, match="must be a torch optimizer"):
+        TrainStep(model, schedulefree.ScheduleFreeWrapper(torch.optim.SGD(model.parameters())), token_loss)
+
+
+def test_to_device_casts_no_graph_and_mixed_precision_trains_on_one():
+    def train(handler):
+        found, seen = MEMBERS["graphs"](), []
+        found.model.convs[0].lin.register_forward_hook(lambda _, inputs, output: seen.append(output.dtype))
+        Engine(TrainStep(found.model, found.new_optimizer(), **found.step)).attach(handler).run(found.data())
+        return set(seen)
+
+    with pytest.raises(RuntimeError, match="same dtype"):
+        train(ToDevice("cpu", dtype=torch.bfloat16))
+    assert train(MixedPrecision("bf16")) == {torch.bfloat16}
+
+
+def test_faster_r_cnn_has_a_validation_loss(monkeypatch):
+    def with_losses(model, batch):
+        model.training = model.rpn.training = model.roi_heads.training = True
+        return model(*batch)
+
+    found = MEMBERS["detection"]()
+    options = {"min_size": 16, "max_size": 16, "rpn_anchor_generator": found.model.anchor_generator}
+    model = torchvision.models.detection.FasterRCNN(found.model.backbone, 3, **options)
+    # These two need torchvision's compiled operators.
+    monkeypatch.setattr(torchvision.ops.boxes, "nms", lambda boxes, scores, threshold: scores.argsort(descending=True))
+    model.roi_heads.box_roi_pool.forward = lambda maps, boxes, sizes: torch.ones(sum(map(len, boxes)), 4, 7, 7)
+    engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), 1e-4)))
+    state = engine.attach(Validate(ValidationSet(found.data(), forward=with_losses))).run(found.data())
+    assert state.metrics["valid/loss_classifier"] > 0 and state.metrics["valid/loss_objectness"] > 0
+
+
 def private_run(*handlers, stop=None):
     model, optimizer, data = private()
     engine = Engine(TrainStep(model, optimizer, token_loss)).attach(*handlers)
@@ -62,7 +98,9 @@ def test_private_training_equals_the_plain_loop_and_resumes():
     assert state.metrics["valid/loss"] == pytest.approx(token_loss(expected.eval()(inputs), targets).item())
 
 
-@pytest.mark.parametrize("handler", [lambda: Accumulate(2), lambda: ClipGradients(1e-3)])
+@pytest.mark.parametrize(
+    "handler", [lambda: Accumulate(2), lambda: ClipGradients(1e-3), lambda: MixedPrecision("fp16")]
+)
 def test_handlers_that_a_private_update_would_ignore_are_refused(handler):
     with pytest.raises(ValueError, match="BatchMemoryManager"):
         private_run(handler())

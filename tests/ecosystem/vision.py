@@ -11,11 +11,6 @@ import torch
 
 sys.path.append(str(Path(sys.prefix, "vision")))
 
-
-def _keep_all_boxes(boxes, scores, threshold):
-    return scores.argsort(descending=True)
-
-
 try:
     import torchvision
 except RuntimeError:
@@ -23,9 +18,8 @@ except RuntimeError:
         del sys.modules[name]
     for name in ("nms", "qnms"):
         torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
-    torch.library.impl("torchvision::nms", "cpu", _keep_all_boxes)  # no test looks at the boxes
     import torchvision
 
-import timm  # noqa: E402
+import timm
 
 __all__ = ["timm", "torchvision"]
