@@ -1,4 +1,4 @@
-"""What a split batch and a resume do to the weights, with each trainer used as its own docs advise."""
+"""What a split batch and a resume do to the weights, with each trainer's own options for them."""
 
 import logging
 import shutil
