@@ -39,10 +39,11 @@ docs: $(VENV)/.docs
 bench: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
-# The time limits add up to less than ten minutes. The benchmarks run also if a test fails.
+# The time limits add up to less than ten minutes. The rest runs also if a test fails or cannot be imported.
 gpu:
 	$(call GPU_PYTHON,30) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
-	$(call GPU_PYTHON,370) -m pytest -v --tb=short $(if $(filter cpu,$(DEVICE)),-k cpu,-m gpu) $(GPU_TESTS) $(ARGS); \
+	$(call GPU_PYTHON,370) -m pytest -v --tb=short --continue-on-collection-errors \
+		$(if $(filter cpu,$(DEVICE)),-k cpu,-m gpu) $(GPU_TESTS) $(ARGS); \
 	tests=$$?; \
 	$(call GPU_PYTHON,160) -m tests.benchmarks --print-only --device $(DEVICE) device_step save_stall inference_cost && exit $$tests
 
