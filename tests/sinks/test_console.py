@@ -305,12 +305,14 @@ def test_in_80_columns_the_speed_and_the_time_left_give_way_to_a_loss(monkeypatc
 
 
 def test_a_step_that_accumulates_by_itself_never_shows_a_wrong_total():
-    model = Weight()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    trainer = create_supervised_trainer(model, optimizer, mean_loss, gradient_accumulation_steps=2)
-    bus = h.EventBus(ConsoleSink(stream := io.StringIO(), min_seconds=0), when=Every(steps=1))
-    adopt(trainer, model, optimizer).attach(bus).run([gradients(1)] * 4)
-    assert re.findall(r"^step (\S+)", stream.getvalue(), re.MULTILINE) == ["1", "2"]
+    stream = io.StringIO()
+    for epochs in (1, 2):  # the second resumes
+        model = Weight()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        trainer = create_supervised_trainer(model, optimizer, mean_loss, gradient_accumulation_steps=2)
+        bus = h.EventBus(ConsoleSink(stream, min_seconds=0), when=Every(steps=1))
+        adopt(trainer, model, optimizer).attach(bus, h.Checkpoint("run")).run([gradients(1)] * 4, max_epochs=epochs)
+    assert re.findall(r"^step (\S+)  epoch", stream.getvalue(), re.MULTILINE) == ["1", "2", "3", "4"]
 
 
 def test_a_terminal_wraps_the_chosen_metrics_and_crops_no_number(monkeypatch):

@@ -82,7 +82,7 @@ class EventBus(Handler):
         self._steps = 0
         self._smoothed = [0.0, 0.0]
         self._run: Run | None = None
-        self._batch_known = False
+        self._has_updated = False
         self._unreported = Unreported()
         self._evaluators = Evaluators()
         self._incidents = Incidents()
@@ -215,7 +215,7 @@ class EventBus(Handler):
         run = run_of(engine)
         if not run.state.resumed:
             self._losses, self._steps, self._smoothed, self._options = Means(), 0, [0.0, 0.0], {}
-        self._batch_known = run.state.resumed and run.rewound_from is None  # a branch needs all params of its own
+        self._has_updated = False
         run.state.run_contexts.enter_context(self._unreported.following(run))
         self._divergence.start(run)
         # What a schedule or the optimizer itself has changed since the first start is no new choice.
@@ -278,10 +278,11 @@ class EventBus(Handler):
             self._losses.merge(run.state.window.means, run.state.window.prefix.removeprefix("train/"))
             self._steps += 1
         self._summarize(run)
-        if not self._batch_known and run.state.window.applied:
-            self._batch_known = True
-            # Ahead of the first report, since it may withdraw the total that the console would show there.
-            self._queue.insert(0, Message("params", run.state.step, first_update(run.state, self._last_start)))
+        if not self._has_updated and run.state.window.applied:
+            self._has_updated = True
+            if params := first_update(run.state, self._last_start):
+                # Ahead of the first report, since it may withdraw the total that the console would show there.
+                self._queue.insert(0, Message("params", run.state.step, params))
 
     @on(Events.ITERATION_COMPLETED, phase=Phase.FINISH)
     def _begin_step(self, engine: Engine) -> None:

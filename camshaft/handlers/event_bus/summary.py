@@ -120,11 +120,10 @@ def _chosen_rate(group: dict[str, Any], defaults: dict[str, Any]) -> Any:
 
 
 def first_update(state: State, introduced: Mapping[str, Any]) -> dict[str, Any]:
-    """The first update's samples and targets, over all ranks and accumulated batches."""
-    params: dict[str, Any] = {
-        "effective_batch": round(state.window.samples),
-        "targets_per_step": round(state.window.count),
-    }
+    """The params that a start's first update shows. Samples and targets are over all ranks and accumulated batches."""
+    params: dict[str, Any] = {}
+    if not introduced["resumed"] or introduced["rewound_from"] is not None:  # a branch needs all params of its own
+        params = {"effective_batch": round(state.window.samples), "targets_per_step": round(state.window.count)}
     if state.total_steps is None and introduced["total_steps"] is not None:  # the step accumulates by itself
         params["total_steps"] = "unknown"
     return params
