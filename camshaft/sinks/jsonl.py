@@ -69,6 +69,8 @@ class JsonlSink(Sink):
         if message.topic == "run_started":
             self._open(message)
             values = {**values, **{key: scrub_settings(values.get(key) or {}) for key in ("params", "tags")}}
+        elif message.topic == "params" and "***" in str(hidden := scrub_settings(values)):
+            values = hidden  # only where there is a secret, since scrubbing also flattens
         elif message.step <= self._first_step and message.topic in _METRIC_TOPICS:
             values = {k: v for k, v in values.items() if not self._is_repeat(message, k)}
             if not values:

@@ -91,8 +91,10 @@ def test_a_disk_that_stays_full_leaves_whole_lines_and_says_what_is_lost(full_di
 
 def test_credentials_are_hidden():
     start = started("a", params={"api_key": "hunter2"})
-    feed(JsonlSink("m.jsonl"), start, ended(0, "FAILED", "no route to postgres://me:hunter2@db/x"))
+    late = [Message("params", 0, {"hub": hub}) for hub in ({"password": "hunter2"}, {"name": "mine"})]
+    feed(JsonlSink("m.jsonl"), start, *late, ended(0, "FAILED", "no route to postgres://me:hunter2@db/x"))
     assert "hunter2" not in Path("m.jsonl").read_text()
+    assert lines(topic="params")[1]["hub"] == {"name": "mine"}
 
 
 def test_a_path_that_cannot_be_written_is_refused():
