@@ -1,6 +1,7 @@
 """The `camshaft` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -52,26 +53,34 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
-        if args.command == "inspect":
-            return inspect(location("The folder", args.directory), as_json=args.json)
-        if args.command == "sync":
-            return sync(args.spool, args.tracking_uri)
-        if args.command == "export":
-            which = int(args.which) if args.which.isdecimal() else args.which
-            export(
-                location("The folder", args.directory),
-                args.file,
-                which=which,
-                weights=args.weights,
-                model=args.model,
-                max_shard_size=args.max_shard_size,
-            )
-            print(printable(f"Wrote {args.file}"))
-        else:
-            print(printable(doctor()))
+        status = _carry_out(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+        return 1
     except (CheckpointError, ImportError, OSError, ValueError) as error:
         notify(str(error))
         return 1
+    return status
+
+
+def _carry_out(args: argparse.Namespace) -> int:
+    if args.command == "inspect":
+        return inspect(location("The folder", args.directory), as_json=args.json)
+    if args.command == "sync":
+        return sync(args.spool, args.tracking_uri)
+    if args.command == "export":
+        export(
+            location("The folder", args.directory),
+            args.file,
+            which=int(args.which) if args.which.isdecimal() else args.which,
+            weights=args.weights,
+            model=args.model,
+            max_shard_size=args.max_shard_size,
+        )
+        print(printable(f"Wrote {args.file}"))
+    else:
+        print(printable(doctor()))
     return 0
 
 

@@ -79,6 +79,7 @@ class EarlyStopping(Handler):
     @on(Events.STARTED, phase=Phase.PLAN)
     def _check(self, engine: Engine) -> None:
         self._score.check(run_of(engine), self.name)
+        self._score.check_mode(run_of(engine), self.name)
         if not run_of(engine).state.resumed:
             self.best, self._misses, self._rule_said_stop = None, 0, False
 

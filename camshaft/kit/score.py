@@ -1,6 +1,7 @@
 """What validators offer, and how a handler acts on one of their metrics."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,11 @@ from camshaft.common.options import check_choice, suggest
 from camshaft.distributed.collectives import gather_json
 from camshaft.kit.every import Every
 from camshaft.kit.run import Run
+
+_HIGHER_IS_BETTER = re.compile(
+    r"\b(acc|accuracy|f1|auc|auroc|precision|recall|m?iou|dice|map|r2|bleu|rouge\w?|psnr|ssim|ndcg|mrr|reward)\b"
+)
+_LOWER_IS_BETTER = re.compile(r"\b(loss|err|error|neg|gap|drop)\b")
 
 
 class Scores(NamedTuple):
@@ -50,7 +56,7 @@ class Scores(NamedTuple):
 class Score:
     """A metric that a handler reads after each validation, as `EarlyStopping` does.
 
-    Call `check` on `STARTED`, and `read` after each iteration and epoch.
+    Call `check` and `check_mode` on `STARTED`, and `read` after each iteration and epoch.
 
     Args:
         metric: The metric's name, such as "valid/loss".
@@ -99,6 +105,33 @@ class Score:
         for offer in _sources(run, self.metric) or [each for each in _validators(run) if each.when] or offers:
             if offer.on_check is not None:
                 offer.on_check(self.metric)
+
+    def check_mode(self, run: Run, reader: str) -> None:
+        """Warn if the mode is "min", the usual default, where "max" seems to be meant.
+
+        The signs are a name such as "valid/accuracy", or a handler whose `mode` is "max" and whose `metric` or
+        `score` is this metric.
+
+        Args:
+            run: The engine's `Run`.
+            reader: The name of the handler that reads the metric, for messages.
+        """
+        if self.mode != "min" or run.state.layout.rank:
+            return
+        words = re.sub(r"[\W_]", " ", self.metric.lower())
+        signs = [
+            f"{handler.name} takes the highest"
+            for handler in run.handlers
+            if _text_of(handler, "mode") == "max"
+            and self.metric in (_text_of(handler, "metric"), _text_of(handler, "score"))
+        ]
+        if _HIGHER_IS_BETTER.search(words) and not _LOWER_IS_BETTER.search(words):
+            signs.append("the name suggests that higher is better")
+        if signs:
+            warn(
+                f"{reader} takes the lowest {self.metric} as the best, but {signs[0]}. "
+                "You may have left out mode='max'."
+            )
 
     def schedules(self, run: Run) -> list[Every]:
         """Return when the metric will be read.
@@ -199,6 +232,10 @@ class Score:
             f"{reader} reads {self.metric!r}, which nothing reports. "
             f"There are: {', '.join(sorted(names))}.{suggest(self.metric, names)}"
         )
+
+
+def _text_of(handler: Any, attribute: str) -> str | None:
+    return value if isinstance(value := getattr(handler, attribute, None), str) else None
 
 
 def _offers(run: Run) -> list[Scores]:

@@ -1,4 +1,5 @@
 import math
+import warnings
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from torch import nn
 
 from camshaft import Engine, Every, TrainStep
-from camshaft.handlers import Checkpoint, EarlyStopping, Validate
+from camshaft.handlers import Checkpoint, EarlyStopping, Schedule, Validate
 from tests.support import gradients, script_scores, weight_engine
 
 
@@ -51,3 +52,52 @@ def test_otherwise_it_is_raised_at_the_first_validation_after_a_save():
 def test_a_rule_that_is_no_function_is_refused_at_once():
     with pytest.raises(TypeError, match="should_stop must be a function"):
         EarlyStopping("valid/loss", should_stop=True)
+
+
+def warnings_of_a_run(metric, *handlers, plateau=None):
+    engine, _ = weight_engine(Validate([gradients(1)], Every(steps=1)), *handlers)
+    if plateau:
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(engine.state.optimizers[0], plateau)
+        engine.attach(Schedule(scheduler, metric=metric))
+    script_scores(engine, float, metric)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        engine.run([gradients(1)] * 3)
+    return [str(each.message) for each in caught]
+
+
+def keeping(metric, **options):
+    return Checkpoint("run", Every(steps=1), keep_best=1, score=metric, **options)
+
+
+def test_two_handlers_that_rank_a_metric_in_opposite_directions_get_a_warning():
+    (text,) = warnings_of_a_run("valid/skill", keeping("valid/skill"), EarlyStopping("valid/skill", 9, "max"))
+    assert text.startswith("Checkpoint takes the lowest valid/skill as the best, but EarlyStopping takes the highest")
+
+
+@pytest.mark.parametrize(
+    ("metric", "mode", "warned"),
+    [
+        ("valid/macro_F1", "min", 3),
+        ("valid/macro_F1", "max", 0),
+        ("valid/dice_loss", "min", 0),
+        ("valid/mape", "min", 0),
+    ],
+)
+def test_each_reader_of_a_score_warns_if_its_name_calls_for_the_other_mode(metric, mode, warned):
+    texts = warnings_of_a_run(metric, keeping(metric, mode=mode), EarlyStopping(metric, 9, mode), plateau=mode)
+    assert ["mode='max'" in text for text in texts] == [True] * warned
+
+
+def test_a_finished_run_whose_mode_is_corrected_names_the_step_to_load():
+    assert not warnings_of_a_run("valid/skill", keeping("valid/skill"))
+    (text,) = warnings_of_a_run("valid/skill", keeping("valid/skill", mode="max"))
+    assert "mode='min'" in text and "which=3" in text
+
+
+def test_a_run_that_has_ended_early_still_knows_why_when_it_is_started_again():
+    for _ in range(2):
+        handlers = EarlyStopping("valid/loss", 1), Validate([gradients(1)], Every(steps=1)), Checkpoint("run")
+        engine, _ = weight_engine(*handlers)
+        script_scores(engine, float)
+        state = engine.run([gradients(1)] * 9)
+        assert (state.step, state.stop_reason) == (2, "early stopping: valid/loss did not improve in 1 validations")

@@ -2,7 +2,10 @@ import json
 import math
 import os
 import shutil
+import subprocess
+import sys
 import threading
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from camshaft import CheckpointError, Engine, Events, Every, Handler, TrainStep, load_model
 from camshaft.cli import main
@@ -313,6 +317,34 @@ def test_inspect(averaged_run, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[3] == "" and lines[0].endswith("valid/loss=-0.5  best")
     assert main(["inspect", "nowhere"]) == main(["export", "run", "run/step_00000001/model.safetensors"]) == 1
+
+
+def test_the_command_is_silent_when_its_reader_has_gone(averaged_run):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as closed:
+        command = [sys.executable, "-m", "camshaft.cli", "inspect", "run"]
+        result = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (1, "")
+
+
+def test_keys_that_change_in_a_run_get_one_warning_whose_advice_works():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Linear(4, 1)
+        engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters()), nn.MSELoss()))
+        engine.add_event_handler(Events.OPTIMIZER_STEPPED(once=2), lambda: prune.l1_unstructured(model, "weight", 2))
+        return engine.attach(Checkpoint("run", Every(steps=1))), model
+
+    data = [(torch.ones(2, 4), torch.ones(2, 1))] * 6
+    engine, first = build()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        engine.run(data, max_steps=4)
+    assert ["gained or lost keys" in str(each.message) for each in caught] == [True]
+    engine, second = build()
+    prune.identity(second, "weight")
+    assert engine.run(data, max_steps=6).step == 6
+    assert second.weight_mask.sum() == 2 and second.weight_mask.equal(first.weight_mask)
 
 
 def test_loading_part_of_a_model():

@@ -44,6 +44,8 @@ class Contents:
         #: The options that the program gave each optimizer, so that a later change can be told from a schedule.
         self.chosen: list[Options] = []
         self.settings: dict[str, Any] = {}
+        #: Why the run that was restored had ended early, if it had.
+        self.end_reason: str | None = None
         self._proved = True  # until a run begins
         self._last_seen: list[Options] = []
         self._buffers: Buffers = {}
@@ -51,6 +53,7 @@ class Contents:
         self._flipped: dict[str, bool] = {}
         self._first_loss: int | None = None
         self._never_finite: set[str] = set()
+        self._keys: set[str] = set()
 
     def ranks(self) -> dict[str, int]:
         layout = self.run.state.layout
@@ -118,7 +121,7 @@ class Contents:
         earlier = {name: value for name, value in self.settings.items() if "data" not in name.split(".")}
         self.settings = {name: earlier.get(name, value) for name, value in program_settings(self.run).items()}
         self._prove()
-        self._proved = False
+        self._proved, self._keys = False, set(weights_of(state.model))
 
     def prove_once(self) -> None:
         """Call it between windows. An optimizer makes its state in its first step, so that is looked at too."""
@@ -155,6 +158,7 @@ class Contents:
             )
         snapshot = Snapshot(state.layout.rank, self._buffers)
         weights, names = weights_of(state.model), self.names()
+        self._notice_other_keys(set(weights))
         stand_ins = self.frozen.stand_ins(self.averages())
         weights = {key: stand_ins.get(v, v) if isinstance(v, Tensor) else v for key, v in weights.items()}
         snapshot.add("model", weights)
@@ -179,6 +183,7 @@ class Contents:
                 "settings": self.settings,
                 "optimizer_settings": optimizer_settings(run, self.chosen),
                 "ended_by": self.ended_by(),
+                "end_reason": state.stop_reason if state.stopped_early else None,
             },
         )
         local_state = {
@@ -191,6 +196,15 @@ class Contents:
         snapshot.add("local", local_state)
         snapshot.finish()
         return snapshot
+
+    def _notice_other_keys(self, keys: set[str]) -> None:
+        changed, self._keys = sorted(keys ^ self._keys), keys
+        if changed and self.run.state.layout.rank == 0:
+            warn(
+                f"The model has gained or lost keys since the run started, such as {changed[0]}. To resume from this "
+                "checkpoint, the program must give the model those keys before engine.run. For torch's pruning, "
+                "call prune.identity there."
+            )
 
     def _scored_weights(self, names: dict[Tensor, str]) -> dict[str, Tensor]:
         """By name, what validation sees in place of the parameters: averages, or an optimizer's eval weights."""

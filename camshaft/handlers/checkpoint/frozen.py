@@ -58,8 +58,8 @@ class Frozen:
             self._given = describe(self._untrained())
         if self._leaves_out and not self._given and state.layout.rank == 0:
             notify(
-                "save_frozen=False leaves nothing out, since no weight is both frozen and still at the value that the "
-                "program gave it."
+                "save_frozen=False leaves nothing out, since no weight of the model is both frozen and still at the "
+                "value that the program gave it. A loss module and the objects in extra are always saved."
             )
 
     def _check(self, left_out: dict[str, LeftOut], source: str) -> None:

@@ -219,6 +219,7 @@ class Checkpoint(Handler):
             return
         if self._score is not None:
             checking.check_schedules(run, self._score, self.when, self.name)
+            self._score.check_mode(run, self.name)
         self._contents.begin()
         state.run_contexts.enter_context(self._holding_the_folder())
         # `resume` applies to this engine's first run. A second run goes on from the newest checkpoint.
@@ -239,6 +240,10 @@ class Checkpoint(Handler):
         run.resumed_from = telling.description(self._folder, choice.reader.manifest, self.score, best_step)
         if state.layout.rank == 0:
             telling.tell_of_resume(state, self.directory, choice.reader.folder)
+            if not state.finished and progress.random is not None:
+                restoring.warn_if_inexact(self._contents, choice.reader.manifest, progress.random)
+            if state.finished and best_step is not None and choice.reader.manifest.ranked_by != self._ranked_by():
+                telling.tell_of_unsaved_ranking(choice.reader.manifest, best_step)
 
     @on(Events.STARTED, phase=Phase.PLAN)
     def _know_the_frozen_weights(self, engine: Engine) -> None:
@@ -295,6 +300,12 @@ class Checkpoint(Handler):
     def _save_the_baseline(self, engine: Engine) -> None:
         if not self._run.state.iteration:
             self._save_if_due(engine)
+
+    @on(Events.RUN_ENDING, phase=Phase.RESTORE)
+    def _recall_why_it_ended(self, engine: Engine) -> None:
+        state = self._run.state
+        if state.stopped_early and state.stop_reason is None:
+            state.stop_reason = self._contents.end_reason
 
     @on(Events.RUN_ENDING, phase=Phase.SAVE)
     def _save_at_the_end(self, engine: Engine) -> None:

@@ -21,6 +21,7 @@ from camshaft.kit import (
 )
 from camshaft.storage.added_groups import groups_added_again
 from camshaft.storage.errors import CheckpointError
+from camshaft.storage.manifest import Manifest
 from camshaft.storage.modules import load_weights, plain_key
 from camshaft.storage.optimizers import is_split, load_optimizer
 from camshaft.storage.reading import CheckpointReader, materialize
@@ -71,6 +72,7 @@ def restore(contents: Contents, reader: CheckpointReader, leave_out: Collection[
     state.metrics.update(local["metrics"])
     run.validated.update(shared["validated"])
     end_is_void = "end" in leave_out or (shared.get("ended_by") and not contents.ended_by())
+    contents.end_reason = shared.get("end_reason")
     progress = Progress(
         shared["counters"] | ({"stopped_early": False} if end_is_void else {}),
         None if "data" in leave_out else materialize(local["data"]),
@@ -138,22 +140,24 @@ def _restore_holders(
 
 def _own_random(contents: Contents, saved: dict[str, Any], reader: CheckpointReader) -> dict[str, Any]:
     state, manifest = contents.run.state, reader.manifest
-    if manifest.ranks == contents.ranks():
-        if state.device.type != "cpu" and state.device.type not in saved:
-            _warn_inexact(f"the checkpoint was saved on another kind of device than {state.device.type}.")
-        return saved
-    _warn_inexact(
-        f"the checkpoint was saved by {manifest.ranks['world']} ranks in another layout than this run's, "
-        "so random draws and the rounding of sums differ."
-    )
-    if state.layout.replica == 0:
+    if manifest.ranks == contents.ranks() or state.layout.replica == 0:
         return saved
     with preserved_randomness(state.device):
         seed_all(derive_seed(fingerprint(saved["torch"]), manifest.step, state.layout.replica))
         return random_state(state.device)
 
 
-def _warn_inexact(reason: str) -> None:
+def warn_if_inexact(contents: Contents, manifest: Manifest, random: dict[str, Any]) -> None:
+    device, ranks = contents.run.state.device.type, manifest.ranks["world"]
+    if manifest.ranks != contents.ranks():
+        reason = (
+            f"the checkpoint was saved by {ranks} rank{'s' * (ranks > 1)} in another layout than this run's, "
+            "so random draws and the rounding of sums differ."
+        )
+    elif device != "cpu" and device not in random:
+        reason = f"the checkpoint was saved on another kind of device than {device}."
+    else:
+        return
     warn(f"The resumed run will not equal an uninterrupted one: {reason}")
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from camshaft import State
-from camshaft.kit import notify
+from camshaft.kit import notify, warn
 from camshaft.storage.manifest import Manifest
 from camshaft.storage.places import Folder, Location
 
@@ -20,6 +20,14 @@ def tell_of_resume(state: State, directory: Path | str, checkpoint: Location) ->
     if state.stopped_early:
         finished += " To go on, give EarlyStopping more patience, or pass Checkpoint(..., leave_out=['end'])."
     notify(finished if state.finished else f"resuming from {checkpoint}.")
+
+
+def tell_of_unsaved_ranking(manifest: Manifest, best_step: int) -> None:
+    earlier = "no score" if manifest.ranked_by is None else "score={!r} and mode={!r}".format(*manifest.ranked_by)
+    warn(
+        f"This run was saved with {earlier}, and has nothing new to save, so which='best' still goes by that. "
+        f"To load the best kept checkpoint by the new score and mode, pass which={best_step}."
+    )
 
 
 def tell_of_interruption(state: State, folder: Folder) -> None:

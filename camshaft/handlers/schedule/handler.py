@@ -139,6 +139,8 @@ class Schedule(Handler):
             return
         self._score.check(run, self.name)
         for driver in self._drivers:
+            if getattr(driver.scheduler, "mode", None) == "min":
+                Score(self._score.metric).check_mode(run, type(driver.scheduler).__name__)
             if driver.takes_epoch and any(when.steps or when.minutes for when in self._score.schedules(run)):
                 raise self._not_by_epoch(driver, "Validate with when=Every(epochs=1).")
 
