@@ -1,4 +1,5 @@
 import itertools
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ from ignite.metrics import Accuracy, ConfusionMatrix, EpochMetric, Fbeta, Metric
 from torch import nn
 from torch.utils.data import DataLoader
 
-from camshaft import Engine, Events, Every, Loss, TrainStep
+from camshaft import Engine, Events, Every, Loss, TrainStep, evaluate
 from camshaft.handlers import EventBus, Seed, ToDevice, Validate, ValidationSet
 from tests.support import (
     Augmented,
@@ -302,3 +303,28 @@ def test_two_metrics_cannot_share_a_name():
 def test_a_seed_that_torch_cannot_take_is_refused_at_once():
     with pytest.raises(ValueError, match="torch's limit"):
         Seed(2**64)
+
+
+def macro_f1(logits, labels):
+    return torchmetrics.functional.f1_score(logits, labels, "multiclass", num_classes=3, average="macro")
+
+
+def recall_of_zeros(logits, labels):
+    return (logits[labels == 0].argmax(1) == 0).double().mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "batches", "warned"),
+    [
+        ("macro_f1", macro_f1, 3, True),
+        ("rmse", lambda logits, labels: (logits[:, 0] - labels).square().mean().sqrt(), 3, True),
+        ("macro_f1", macro_f1, 1, False),
+        ("recall", recall_of_zeros, 3, False),
+        ("recall", lambda logits, labels: Loss(recall_of_zeros(logits, labels), count=4), 3, False),
+    ],
+)
+def test_a_function_whose_score_is_no_mean_gets_a_warning(name, function, batches, warned):
+    data = [(torch.randn(12, 3), torch.arange(12) % 3)] * batches
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        evaluate(nn.Identity(), data, metrics={name: function})
+    assert ["not its value on the whole set" in str(each.message) for each in caught] == [True] * warned

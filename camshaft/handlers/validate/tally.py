@@ -1,5 +1,6 @@
 """Adding up losses and metrics of any kind over a set of batches."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -17,6 +18,11 @@ from .reporting import flattened
 
 #: Comes before the names of the loss and its terms, so that a metric of the same name is not averaged with them.
 _OF_THE_LOSS = "\0"
+#: Scores whose value on a set is not the average of their values on its batches.
+_NOT_A_MEAN = re.compile(
+    r"\b(f1|fbeta|precision|recall|auc|auroc|rmse|r2|m?iou|jaccard|mcc|kappa|corr|corrcoef|pearsonr?|spearmanr?"
+    r"|balanced|median|perplexity)\b"
+)
 
 
 def check_metrics(metrics: Any) -> None:
@@ -47,6 +53,7 @@ class Tally:
         self._batches: Counter[str] = Counter()
         self._failure: Exception | None = None
         self._counts_per_sample: dict[str, set[float]] = {}
+        self._doubted: set[str] = set()
 
     def add(self, label: str, scored: Scored) -> None:
         """Add one result of this rank. It waits for no other rank."""
@@ -131,6 +138,14 @@ class Tally:
 
     def _guess(self, name: str, count: float, batch: Any) -> float:
         """The loss's count serves. Where that follows the number of samples, there is hardly another to choose."""
+        is_one_of_several = name in self._counts_per_sample or self._state.layout.data_size > 1
+        if is_one_of_several and name not in self._doubted and _NOT_A_MEAN.search(name.lower().replace("_", " ")):
+            self._doubted.add(name)
+            warn(
+                f"The metric {name!r} is a function, so its values on the batches are averaged. For a score such as "
+                "F1, AUC or RMSE, that is not its value on the whole set. Use a metric object from torchmetrics or "
+                "ignite. If it is a mean over n values, return camshaft.Loss(mean, count=n)."
+            )
         per_sample = self._counts_per_sample.setdefault(name, set())
         if len(per_sample) < 2:
             per_sample.add(round(count / (batch_size(batch) or 1), 6))
