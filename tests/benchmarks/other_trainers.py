@@ -62,7 +62,9 @@ def with_ignite(model, optimizer, samples, *, epochs=1, accumulate=1, shuffle=Fa
 def with_accelerate(model, optimizer, samples, *, epochs=1, accumulate=1, shuffle=False, stop=None, resume=None):
     seedable = DataLoaderConfiguration(use_seedable_sampler=True, data_seed=0)
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=accumulate, dataloader_config=seedable)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(samples, BATCH, shuffle=shuffle))
+    # Without a generator of its own, the loader draws a seed on resuming, and that shifts the dropout.
+    loader = DataLoader(samples, BATCH, shuffle=shuffle, generator=torch.Generator().manual_seed(0))
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     step = resume or 0
     if resume:
         accelerator.load_state("saved")

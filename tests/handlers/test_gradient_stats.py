@@ -17,7 +17,6 @@ from camshaft.handlers import (
     ToDevice,
     gradient_stats,
 )
-from camshaft.sinks.delivery.remote import legal_key
 from tests.handlers.planting import Published
 from tests.support import Recorder, assert_same, batched, stop_at, token_engine, token_loss, token_model, token_samples
 
@@ -175,6 +174,8 @@ def test_depth_joins_a_thousand_tensors_under_names_that_mlflow_accepts():
     assert list(values) == [
         f"{kind}/{name}" for kind in ("grad_norm", "update_ratio") for name in ("0", "1", "loss function")
     ]
+    from camshaft.sinks.delivery.remote import legal_key  # here, since `make gpu` must not need MLflow
+
     assert step == 1 and all(legal_key(name) == name for name in values)
     assert values["grad_norm/1"] == pytest.approx(norm([each.grad for each in model[1].parameters()]))
 
