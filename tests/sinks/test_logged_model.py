@@ -314,11 +314,11 @@ def run_script(factory):
     Path("project").mkdir(exist_ok=True)
     Path("project/my_layers.py").write_text(LAYERS)
     Path("project/train.py").write_text(SCRIPT.replace("FACTORY", factory))
-    sys.path.insert(0, "project")
+    sys.path.insert(0, folder := str(Path("project").absolute()))  # a relative entry is cached from test to test
     try:
         return runpy.run_path("project/train.py", run_name="__main__")
     finally:
-        sys.path.remove("project")
+        sys.path.remove(folder)
         sys.modules.pop("my_layers", None)
         shutil.rmtree("project")
 
