@@ -65,7 +65,7 @@ class Buffers:
 def _has_values(buffer: Tensor | None) -> bool:
     return (
         buffer is not None
-        and not isinstance(buffer, nn.UninitializedBuffer)
+        and (type(buffer) is Tensor or not isinstance(buffer, nn.UninitializedBuffer))  # the second check is slow
         and not buffer.is_nested
         and (buffer.layout in (torch.strided, torch.sparse_coo))
     )

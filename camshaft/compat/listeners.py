@@ -12,7 +12,7 @@ from camshaft.common.notices import printable
 from camshaft.compat import ignite_internals as internals
 from camshaft.compat.ignite_internals import Entry
 from camshaft.compat.shared_state import COUNTER_PREFIX
-from camshaft.core.events import COUNTERS, Events, Phase, StepEvents
+from camshaft.core.events import COUNTERS, CallCount, Events, Phase, StepEvents
 
 #: Within a phase the run's own bookkeeping goes first, then handlers by name, then plain functions.
 _BOOKKEEPING, _HANDLER, _FUNCTION = range(3)
@@ -77,6 +77,7 @@ class Listeners:
         internals.check_ignite()
         self._engine, self._entries = engine, internals.entries_by_event(engine)
         self._overridden = internals.overridden_firing(engine)
+        self.count = CallCount()
         # ignite gives every state in the process these counters, so their names must be no user's.
         counters = {event: name if name == "iteration" else COUNTER_PREFIX + name for event, name in COUNTERS.items()}
         engine.register_events(*StepEvents, event_to_attr=counters)
@@ -129,6 +130,7 @@ class Listeners:
             return
         outer, engine.last_event_name = engine.last_event_name, event
         for entry in entries:
+            self.count.begun += 1
             function, args, kwargs = entry
             if len(args) == 1 and type(args[0]) is weakref.ref and not (kwargs or event_args or event_kwargs):
                 function(args[0]())
@@ -144,6 +146,7 @@ class Listeners:
             listener = _mark_of(event, entry[0]).listener
             if phases is None or listener.phase.position in phases:
                 self._engine.last_event_name = event
+                self.count.begun += 1
                 yield listener, functools.partial(_call, entry)
         self._engine.last_event_name = outer
 

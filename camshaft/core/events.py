@@ -131,6 +131,12 @@ class Events(metaclass=_Iterable):
     INTERRUPT = IgniteEvents.INTERRUPT
 
 
+class CallCount:
+    """Numbers the calls of listeners, which shows whether one comes right after another."""
+
+    begun = 0
+
+
 class Phase(Enum):
     """The order of the listeners within one event. The phases run in the order of this list.
 

@@ -54,6 +54,7 @@ class Skips:
     def fire_gradients_ready(self, phases: range | None = None) -> None:
         controller, window, inbox = self._controller, self._window, self._inbox
         controller.state.metrics.pop(window.prefix + "grad_norm", None)
+        inbox.norms.clear()
         if not window.count:
             window.skipped = window.skipped or "the window has no targets"
         if controller.state.layout.world_size == 1 and phases is None:

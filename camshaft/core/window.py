@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from camshaft.common.notices import warn
 from camshaft.common.optimizers import drop_gradients, learning_rates, parameters_of, refuse_per_sample_gradients
-from camshaft.core.events import Events, Phase
+from camshaft.core.events import CallCount, Events, Phase
 from camshaft.data.batches import map_tensors
 from camshaft.distributed import gradients
 from camshaft.distributed.collectives import add_up
@@ -31,8 +31,11 @@ _MISCOUNTED = "train_batch must call passes.backward once for each batch, or n t
 class Inbox:
     """What handlers have told the window on this rank, and its keeper has not yet taken."""
 
+    calls: CallCount = field(default_factory=CallCount)
     skip: str | None = None
     values: list[tuple[str, Number, Number | None]] = field(default_factory=list)
+    #: A norm of the gradients, under the number of the one listener's call that may take it.
+    norms: dict[int, Tensor] = field(default_factory=dict)
 
 
 class Window:
@@ -88,13 +91,27 @@ class Window:
         """Return the gradients of this update's optimizers. Parameters that have none are left out."""
         return [gradient for parameter in parameters_of(self.optimizers) if (gradient := parameter.grad) is not None]
 
-    def gradient_norm(self) -> Tensor:
-        """The global 2-norm, on the device. With sharded weights, every rank must call it."""
-        return gradients.norm(self.gradients(), self._state.layout)
+    def gradient_norm(self, *, share: bool = False) -> Tensor:
+        """The global 2-norm, on the device. With sharded weights, every rank must call it.
+
+        Args:
+            share: Promises that the calling listener of GRADIENTS_READY changes the gradients only through
+                `scale_gradients`. If two such listeners run one right after the other, the norm is measured once.
+        """
+        call, layout = self._inbox.calls.begun, self._state.layout
+        if share and call in self._inbox.norms:
+            return self._inbox.norms.pop(call)
+        own = self.gradients()
+        norm = gradients.norm(own, layout)
+        # A sharded norm is a collective, and ranks with other listeners would not all leave it out.
+        if share and not gradients.are_sharded(own, layout):
+            self._inbox.norms = {call + 1: norm}
+        return norm
 
     def scale_gradients(self, factor: Number) -> None:
         """Multiply this update's gradients by a factor, in place."""
         refuse_per_sample_gradients(self.optimizers)
+        self._inbox.norms.clear()
         gradients.scale(self.gradients(), factor)
 
 
@@ -109,7 +126,7 @@ class WindowKeeper:
     """
 
     def __init__(self, controller: Controller) -> None:
-        self._controller, self._state, self.inbox = controller, controller.state, Inbox()
+        self._controller, self._state, self.inbox = controller, controller.state, Inbox(controller.listeners.count)
         self.window = controller.state.window = Window(controller.state, self.inbox)
         self._turns = controller.turns
         #: This rank's targets in the window and in the current batch, and its samples in the window.

@@ -32,12 +32,16 @@ def scale(gradients: list[Tensor], factor: Tensor | float) -> None:
         )
 
 
+def are_sharded(gradients: list[Tensor], layout: Layout) -> bool:
+    return layout.world_size > 1 and any(isinstance(gradient, DTensor) for gradient in gradients)
+
+
 def norm(gradients: list[Tensor], layout: Layout) -> Tensor:
     """The 2-norm of all gradients as one vector, the same on every rank."""
     if not gradients:
         return torch.zeros(())
     kinds = _by_kind(gradients)
-    sharded = layout.world_size > 1 and any(isinstance(gradient, DTensor) for gradient in gradients)
+    sharded = are_sharded(gradients, layout)
     device = torch.device(layout.device_type) if sharded else next(iter(kinds))[0]
     norms, several = [], len(kinds) > 1 or sharded
     for (_, dtype, parts), group in kinds.items():

@@ -62,7 +62,7 @@ class ClipGradients(Handler):
         window = state.window
         if window.skipped or self.step not in (None, window.turn):
             return
-        norm = state.metrics[window.prefix + "grad_norm"] = window.gradient_norm()
+        norm = state.metrics[window.prefix + "grad_norm"] = window.gradient_norm(share=self.max_value is None)
         if self.max_norm is not None:
             # On a CPU the norm costs nothing to read. The first update is always scaled, since that may be refused.
             if norm.is_cpu and state.step and norm.item() < 0.99 * self.max_norm - 1e-6:

@@ -57,25 +57,31 @@ def guard_cost(device, rounds=200):
     for build in (transformer, convolutions, language_example):
         size = batch_size_for(build, device, seconds=0.02)
         idle, due = (switched(GradientStats, Every(steps=steps)) for steps in (10**9, 1))
-        idle.claims, idle.name = (), "idle"  # so that there can be two
-        handlers = None, switched(GuardNonFinite), switched(NormAlone), idle, due
-        # Each round has another order, since a step may slow the next one.
-        turns = [handlers[index] for _ in range(rounds) for index in torch.randperm(len(handlers)).tolist()]
-        seconds = timed_steps(build, device, size, turns)
-        none, guard, norm, idle, due = (
-            [t for t, turn in zip(seconds, turns, strict=True) if turn is each] for each in handlers
-        )
+        idle.claims, idle.name = (), "GradientStats, idle"  # so that there can be two, both before the guard
+        clipped = None, switched(GuardNonFinite), idle, due
+        unclipped = None, switched(GuardNonFinite), switched(NormAlone)
+        none, guard, idle, due = in_turns(build, device, size, rounds, clipped, ClipGradients(1.0))
+        bare, bare_guard, norm = in_turns(build, device, size, rounds, unclipped)
         stats = [0.99 * one + 0.01 * other for one, other in zip(idle, due, strict=True)]
-        note = f"{sum(each.numel() for each in build()[0].parameters()):,} weights, baseline {milliseconds(none)}"
+        weights = sum(each.numel() for each in build()[0].parameters())
         for work, side, baseline, target in (
             ("GuardNonFinite / no guard", guard, none, "<= 1.01"),
-            ("GuardNonFinite / its check of the norm alone", guard, norm, "<= 1.01"),
+            ("With no clipping: GuardNonFinite / no guard", bare_guard, bare, "<= 1.01"),
+            ("With no clipping: GuardNonFinite / its check of the norm alone", bare_guard, norm, "<= 1.01"),
             ("GradientStats every 100 steps / none", stats, none, "<= 1.01"),
             ("A step that GradientStats measures / one without", due, none, ""),
         ):
             ratios = [one / other for one, other in zip(side, baseline, strict=True)]
             medians = [statistics.median(ratios[at : at + 40]) for at in range(0, rounds, 40)]
+            note = f"{weights:,} weights, baseline {milliseconds(baseline)}"
             yield Row(f"{work}, {build.__name__.replace('_', ' ')}", medians, target, note)
+
+
+def in_turns(build, device, size, rounds, handlers, *always):
+    """Return the times of each handler's steps. Each round has another order, since a step may slow the next one."""
+    turns = [handlers[index] for _ in range(rounds) for index in torch.randperm(len(handlers)).tolist()]
+    seconds = timed_steps(build, device, size, turns, *always)
+    return [[t for t, turn in zip(seconds, turns, strict=True) if turn is each] for each in handlers]
 
 
 def batch_size_for(build, device, seconds):
@@ -85,12 +91,12 @@ def batch_size_for(build, device, seconds):
     return size
 
 
-def timed_steps(build, device, size, turns):
+def timed_steps(build, device, size, turns, *always):
     """Each step has the one handler that `turns` gives it."""
     torch.manual_seed(0)
     (model, loss_fn, samples), seconds, handlers = build(), [], set(turns) - {None}
     engine = Engine(TrainStep(model, torch.optim.AdamW(model.parameters(), 1e-4), loss_fn))
-    engine.attach(ToDevice(device), ClipGradients(1.0), *handlers)
+    engine.attach(ToDevice(device), *always, *handlers)
     # On a CPU, the time that other programs take does not count.
     clock = time.thread_time if torch.device(device).type == "cpu" else lambda: now(device)
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from camshaft import Engine, Loader, TrainStep
-from camshaft.handlers import Accumulate, GradientSync, GuardNonFinite, MixedPrecision, Shard, Validate
+from camshaft import Engine, Events, Handler, Loader, Phase, TrainStep, on
+from camshaft.handlers import Accumulate, ClipGradients, GradientSync, GuardNonFinite, MixedPrecision, Shard, Validate
 from tests.distributed.harness import case, rank, world
 from tests.losses.two_tasks import TwoHeads, adamw, plain_total, task_samples, task_step
 from tests.support import Stream, assert_same, batched, from_the_docs, plain_training
@@ -48,6 +48,21 @@ def weights_that_some_ranks_or_only_fillers_use_move_as_in_one_process(sync):
         assert_same(
             model, plain_training(plain, adamw(plain), batched(data, window * world()), loss_fn=MSE, epochs=2), 1e-11
         )
+
+
+@case(2, **SYNCS)
+def a_listener_between_the_guard_and_the_clipping_on_one_rank_changes_nothing(sync):
+    class Between(Handler):
+        @on(Events.GRADIENTS_READY, phase=Phase.CLIP)
+        def look(self, engine):
+            pass
+
+    data, model, plain = samples(7), Experts(), Experts()
+    engine = Engine(TrainStep(model, adamw(model), MSE)).attach(sync(), GuardNonFinite(), ClipGradients(0.05))
+    if rank() == 0:
+        engine.attach(Between())
+    engine.run(Loader(data, 1))
+    assert_same(model, plain_training(plain, adamw(plain), batched(data, 2), loss_fn=MSE, clip=0.05), 1e-11)
 
 
 @case(2)

@@ -145,7 +145,7 @@ class GuardNonFinite(Handler):
                 self._overflow = self._explain("and the loss scale cannot cure that")
             return
         self._overflow = None
-        if math.isfinite(state.window.gradient_norm()):
+        if math.isfinite(state.window.gradient_norm(share=True)):
             self._skips = 0
             return
         self._skips += 1
