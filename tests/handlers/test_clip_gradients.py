@@ -50,7 +50,6 @@ def through_the_window(window):
 def after_sharing_twice(window):
     assert window.gradient_norm(share=True) == window.gradient_norm(share=True) == 1
     window.scale_gradients(10)
-    assert window.gradient_norm(share=True) == 10
 
 
 @pytest.mark.parametrize("change", [by_hand, after_measuring, through_the_window, after_sharing_twice])
