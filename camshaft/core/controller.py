@@ -90,7 +90,12 @@ class Controller:
     def set_attached(self, attached: list[tuple[Any, Needs]]) -> None:
         self.attached = attached
         self.needs = combined([needs for _, needs in sorted(attached, key=lambda pair: pair[0].name)])
-        foretell_layout(self.state.device, self.needs.layout)
+        # Any other engine, such as an evaluator, leaves the layout to the run that it may be a part of.
+        if self.needs.layout.keys() - {"device"} or (self.state.optimizers and self._is_synced()):
+            foretell_layout(self.state.device, self.needs.layout)
+
+    def _is_synced(self) -> bool:
+        return Claim.SYNC_GRADIENTS in self.needs.claims or is_distributed(self.state.model)
 
     @contextmanager
     def running(self, *, afresh: bool) -> Iterator[None]:
@@ -199,7 +204,7 @@ class Controller:
         state = self.state
         state.device = self.needs.layout.get("device") or device_of(state.model)
         check_optimizers(state.model, state.optimizers, state.loss_fn)
-        synced = Claim.SYNC_GRADIENTS in self.needs.claims or is_distributed(state.model)
+        synced = self._is_synced()
         # An engine that trains nothing, such as an evaluator, may well run on one rank alone.
         state.layout = take_place(state.device, self.needs.layout, synced=synced) if state.optimizers else Layout()
         if state.layout.world_size > 1 and Claim.SYNC_GRADIENTS in self.needs.claims:

@@ -31,9 +31,8 @@ def _planned(device: torch.device, wanted: Mapping[str, Any]) -> Layout:
 
 def foretell_layout(device: torch.device, wanted: Mapping[str, Any]) -> None:
     """Make a Loader's length right before the run. A handler that is still to come may mend a bad layout."""
-    if wanted.keys() - {"device"}:
-        with suppress(ValueError):
-            set_current_layout(_planned(device, wanted))
+    with suppress(ValueError):
+        set_current_layout(_planned(device, wanted))
 
 
 def take_place(device: torch.device, wanted: Mapping[str, Any], *, synced: bool) -> Layout:

@@ -39,6 +39,17 @@ from tests.support import (
 SYNCS = {"ddp": h.GradientSync, "shard": lambda: h.Shard(nn.Linear), "own": lambda: from_the_docs("AllReduce")()}
 
 
+@case(2, own=False, wrapped=True)
+def a_loaders_length_is_not_that_of_an_earlier_runs_layout(wrapped):
+    split, _ = token_engine(h.TensorParallel({"0": ColwiseParallel(), "3": RowwiseParallel()}, 2))
+    split.run(loader := Loader(token_samples(8), 2))
+    assert len(loader) == 4
+    model = nn.parallel.DistributedDataParallel(token_model()) if wrapped else token_model()
+    engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters(), lr=0.1), token_loss))
+    engine.attach(h.Accumulate(1) if wrapped else SYNCS["own"]())
+    assert len(loader) == engine.run(loader).step == 2
+
+
 @case(2, 3, step=False, adopted=True)
 def the_sync_of_the_docs_equals_one_process(adopted):
     if adopted:
