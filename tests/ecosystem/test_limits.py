@@ -8,6 +8,7 @@ import transformers
 from opacus.utils.batch_memory_manager import wrap_data_loader
 
 from camshaft import AutoTrainer, Engine, Loader, TrainStep
+from camshaft.checks import check_resume
 from camshaft.handlers import Accumulate, Checkpoint, ClipGradients, MixedPrecision, ToDevice, Validate, ValidationSet
 from tests.ecosystem.comparing import EPOCHS, plain
 from tests.ecosystem.members import MEMBERS, mixtral, padded, texts
@@ -96,6 +97,15 @@ def test_private_training_equals_the_plain_loop_and_resumes():
     assert_same(state.model, expected)
     ((inputs, targets),) = batched(held_out, 5)
     assert state.metrics["valid/loss"] == pytest.approx(token_loss(expected.eval()(inputs), targets).item())
+
+
+def test_check_resume_passes_for_private_training():
+    def build():
+        model, optimizer, data = private()
+        return Engine(TrainStep(model, optimizer, token_loss)), data
+
+    report = check_resume(build)
+    assert report.ok, report
 
 
 @pytest.mark.parametrize(
