@@ -18,25 +18,27 @@ class Skips:
 
     A listener may skip on its own rank alone unless it is marked `same_on_all_ranks`, so the ranks
     agree after each unmarked listener. Where ranks have different listeners, they cannot pair them
-    up, and agree at the end of each phase in which some rank has an unmarked one.
+    up, and agree at the end of each phase in which some rank has an unmarked one. Nor can they
+    share a sharded norm between listeners, since they would not all leave out its collective.
     """
 
     def __init__(self, controller: Controller) -> None:
         self._controller, self._window, self._inbox = controller, controller.keeper.window, controller.keeper.inbox
-        #: This rank's unmarked listeners, as the other ranks know them.
+        #: This rank's listeners, as the other ranks know them.
         self._announced: list[Any] = []
+        self._all_alike = False
         self._phases_of_any_rank: list[int] | None = None
 
-    def _unmarked(self) -> list[Any]:
+    def _own_listeners(self) -> list[Any]:
         listeners = self._controller.listeners.of(Events.GRADIENTS_READY)
-        return [[each.phase.position, each.label] for each in listeners if not each.same_on_all_ranks]
+        return [[each.phase.position, each.label, each.same_on_all_ranks] for each in listeners]
 
     def ask(self) -> None:
         """Add this rank's skip, and any change of its listeners, to the next agreement."""
         if self._inbox.skip is not None and self._window.is_open:
             self._controller.agreement.ask(_SKIP, self._inbox.skip)
         self._inbox.skip = None
-        if self._unmarked() != self._announced:
+        if self._own_listeners() != self._announced:
             self._controller.agreement.ask(_NEW_LISTENERS, "")
 
     def take(self) -> None:
@@ -46,15 +48,18 @@ class Skips:
             reason = agreed.pop(_SKIP)
             self._window.skipped = self._window.skipped or reason
         if agreed.pop(_NEW_LISTENERS, None) is not None:
-            self._announced = self._unmarked()
+            self._announced = self._own_listeners()
             everyones = gather_json(self._controller.state.layout, self._announced)
-            alike = all(theirs == self._announced for theirs in everyones)
-            self._phases_of_any_rank = None if alike else sorted({phase for own in everyones for phase, _ in own})
+            self._all_alike = all(own == self._announced for own in everyones)
+            unmarked = [[(phase, label) for phase, label, is_marked in own if not is_marked] for own in everyones]
+            alike = all(own == unmarked[0] for own in unmarked)
+            self._phases_of_any_rank = None if alike else sorted({phase for own in unmarked for phase, _ in own})
 
     def fire_gradients_ready(self, phases: range | None = None) -> None:
         controller, window, inbox = self._controller, self._window, self._inbox
         controller.state.metrics.pop(window.prefix + "grad_norm", None)
         inbox.norms.clear()
+        inbox.ranks_listen_alike = self._all_alike  # a change from here on is for the next firing
         if not window.count:
             window.skipped = window.skipped or "the window has no targets"
         if controller.state.layout.world_size == 1 and phases is None:

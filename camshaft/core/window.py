@@ -36,6 +36,8 @@ class Inbox:
     values: list[tuple[str, Number, Number | None]] = field(default_factory=list)
     #: A norm of the gradients, under the number of the one listener's call that may take it.
     norms: dict[int, Tensor] = field(default_factory=dict)
+    #: Whether all ranks have the same listeners of GRADIENTS_READY.
+    ranks_listen_alike: bool = False
 
 
 class Window:
@@ -96,7 +98,8 @@ class Window:
 
         Args:
             share: Promises that the calling listener of GRADIENTS_READY changes the gradients only through
-                `scale_gradients`. If two such listeners run one right after the other, the norm is measured once.
+                `scale_gradients`, on all ranks or on none. If two such listeners run one right after the other, the
+                norm is measured once.
         """
         call, layout = self._inbox.calls.begun, self._state.layout
         if share and call in self._inbox.norms:
@@ -104,7 +107,7 @@ class Window:
         own = self.gradients()
         norm = gradients.norm(own, layout)
         # A sharded norm is a collective, and ranks with other listeners would not all leave it out.
-        if share and not gradients.are_sharded(own, layout):
+        if share and (self._inbox.ranks_listen_alike or not gradients.are_sharded(own, layout)):
             self._inbox.norms = {call + 1: norm}
         return norm
 

@@ -1,6 +1,8 @@
 """Ranks whose batches, used weights or buffers differ."""
 
 import math
+import operator
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from camshaft import Engine, Events, Handler, Loader, Phase, TrainStep, on
 from camshaft.handlers import Accumulate, ClipGradients, GradientSync, GuardNonFinite, MixedPrecision, Shard, Validate
+from camshaft.kit import same_on_all_ranks
 from tests.distributed.harness import case, rank, world
 from tests.losses.two_tasks import TwoHeads, adamw, plain_total, task_samples, task_step
 from tests.support import Stream, assert_same, batched, from_the_docs, plain_training
@@ -50,19 +53,62 @@ def weights_that_some_ranks_or_only_fillers_use_move_as_in_one_process(sync):
         )
 
 
+class Between(Handler):
+    @on(Events.GRADIENTS_READY, phase=Phase.CLIP)
+    def look(self, engine):
+        pass
+
+
+class BetweenAndMarked(Handler):
+    @on(Events.GRADIENTS_READY, phase=Phase.CLIP)
+    @same_on_all_ranks
+    def look(self, engine):
+        pass
+
+
+def norms_measured(*handlers):
+    """Return how often this rank measures the norm in four guarded and clipped steps, which must be plain torch's."""
+    data, model, plain = samples(4 * world() - 1), Experts(), Experts()
+    engine = Engine(TrainStep(model, adamw(model), MSE)).attach(GuardNonFinite(), ClipGradients(0.05), *handlers)
+    with mock.patch("torch._foreach_norm", wraps=torch._foreach_norm) as measure:
+        engine.run(Loader(data, 1))
+    assert_same(model, plain_training(plain, adamw(plain), batched(data, world()), loss_fn=MSE, clip=0.05), 1e-11)
+    return measure.call_count
+
+
+@case(2, 3, **SYNCS)
+def the_guard_and_the_clipping_measure_the_norm_once(sync):
+    assert norms_measured(sync()) == 4
+
+
 @case(2, **SYNCS)
 def a_listener_between_the_guard_and_the_clipping_on_one_rank_changes_nothing(sync):
-    class Between(Handler):
-        @on(Events.GRADIENTS_READY, phase=Phase.CLIP)
-        def look(self, engine):
-            pass
+    for between in (Between, BetweenAndMarked):
+        handlers = [sync(), between()] if rank() == 0 else [sync()]
+        assert norms_measured(*handlers) == (8 if rank() == 0 or isinstance(handlers[0], Shard) else 4)
 
-    data, model, plain = samples(7), Experts(), Experts()
-    engine = Engine(TrainStep(model, adamw(model), MSE)).attach(sync(), GuardNonFinite(), ClipGradients(0.05))
-    if rank() == 0:
-        engine.attach(Between())
-    engine.run(Loader(data, 1))
-    assert_same(model, plain_training(plain, adamw(plain), batched(data, 2), loss_fn=MSE, clip=0.05), 1e-11)
+
+@case(2)
+def ranks_whose_listeners_become_alike_share_a_sharded_norm_from_the_next_step_on():
+    class Remove(Handler):
+        @on(Events.GRADIENTS_READY, phase=Phase.NORMALIZE)
+        def in_the_second_step(self, engine):
+            if engine.state.step == 1 and rank() == 0:
+                engine.remove_event_handler(between, Events.GRADIENTS_READY)
+
+    def between():
+        pass
+
+    def norm():
+        norms.append(engine.state.window.gradient_norm(share=True))
+
+    model, norms = Experts(), []
+    engine = Engine(TrainStep(model, adamw(model), MSE)).attach(Shard(), Remove())
+    for listener in (norm, between, norm) if rank() == 0 else (norm, norm):
+        engine.add_event_handler(Events.GRADIENTS_READY, listener)
+    engine.run(Loader(samples(8), 1))
+    assert norms[::2] == norms[1::2]
+    assert list(map(operator.is_, norms[::2], norms[1::2])) == [False, False, True, True]
 
 
 @case(2)
