@@ -2,7 +2,8 @@
 
 import ctypes
 import random
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -25,7 +26,7 @@ def _memory(generator: object) -> memoryview:
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random.rand.__self__  # type: ignore[attr-defined]
 _BITS = np.random.mtrand.get_bit_generator()
-_VIEWS = [_memory(holder) for holder in (_PYTHON, _NUMPY, _BITS)]
+_PYTHON_VIEW, *_NUMPY_VIEWS = map(_memory, (_PYTHON, _NUMPY, _BITS))
 
 
 @cache
@@ -92,24 +93,30 @@ class _GeneratorSpy(_Spy):
 _SPIES = [_GeneratorSpy(torch.random, "default_generator"), _Spy(random, "getstate"), _Spy(np.random, "get_state")]
 
 
-class _Last:
-    """What the memory of `random` and numpy held when their states were last asked for, and those states."""
+class _LastState:
+    """Asks for a generator's state only if its memory has changed since the last time."""
 
-    memory: tuple[Any, ...] = ()
-    state: randomness.RandomState
+    def __init__(self, ask: Callable[[], Any]) -> None:
+        self._ask, self._memory, self._state = ask, object(), None
 
-    @classmethod
-    def state_for(cls, memory: tuple[Any, ...]) -> randomness.RandomState:
-        if cls.memory != memory:
-            cls.state, cls.memory = randomness.random_state(), memory
-        return cls.state
+    def given(self, memory: object) -> Any:
+        if self._memory != memory:
+            self._state, self._memory = self._ask(), memory
+        return self._state
+
+
+_LAST_PYTHON, _LAST_NUMPY = _LastState(_PYTHON.getstate), _LastState(partial(_NUMPY.get_state, legacy=False))
+
+
+def _states_given(others: tuple[Any, Any]) -> randomness.RandomState:
+    return {"python": _LAST_PYTHON.given(others[0]), "numpy": _LAST_NUMPY.given(others[1])}
 
 
 def capture(device: torch.device) -> randomness.RandomState:
     """As `randomness.random_state`, and several times as fast while `random` and numpy are not used."""
     if not can_be_noticed():
         return randomness.random_state(device)
-    state = {**_Last.state_for(_others()), "torch": torch.default_generator.get_state()}
+    state = {**_states_given(_others()), "torch": torch.default_generator.get_state()}
     if device.type not in ("cpu", "meta"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
@@ -125,7 +132,7 @@ class Watch:
 
     def __enter__(self) -> None:
         self._torch, self._others = torch.default_generator.get_state(), _others()
-        self._state, self._spy_uses = _Last.state_for(self._others) if self._undo else {}, _Spy.uses
+        self._state, self._spy_uses = _states_given(self._others) if self._undo else {}, _Spy.uses
         self._spies = [spy for spy in _SPIES if spy.names[spy.name] is spy.original]
         for spy in self._spies:
             spy.step_in()
@@ -143,5 +150,6 @@ def _bytes(state: torch.Tensor) -> bytes:
     return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
-def _others() -> tuple[Any, ...]:
-    return b"".join(_VIEWS), _PYTHON.gauss_next
+def _others() -> tuple[Any, Any]:
+    """The memory of `random`, and that of numpy."""
+    return (_PYTHON_VIEW.tobytes(), _PYTHON.gauss_next), b"".join(_NUMPY_VIEWS)

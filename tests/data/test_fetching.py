@@ -1,6 +1,7 @@
 """The quick ways to read a batch give the bits that seeding every sample gives."""
 
 import functools
+import itertools
 import random
 import warnings
 
@@ -332,3 +333,15 @@ def test_a_tensor_datasets_subclass_and_collate_function_are_still_called():
 
     assert next(iter(Loader(Doubled(torch.arange(3)), 3))).tolist() == [0, 2, 4]
     assert list(Loader(TensorDataset(torch.arange(3)), 2, collate_fn=len)) == [2, 1]
+
+
+def test_a_captured_state_is_current_whichever_generator_drew_last():
+    kinds = random.random, lambda: random.gauss(0, 1), np.random.rand, np.random.randn, lambda: torch.rand(()).item()
+    for first, second in itertools.product(kinds, repeat=2):
+        first()
+        draws.capture(torch.device("cpu"))
+        second()
+        captured = draws.capture(torch.device("cpu"))
+        expected = [draw() for draw in kinds]
+        randomness.restore(captured)
+        assert [draw() for draw in kinds] == expected
