@@ -1,9 +1,11 @@
 import re
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import ignite.engine
 import pytest
+import torch
 
 from camshaft.handlers import GuardNonFinite
 from tests.benchmarks import guards, tables
@@ -48,6 +50,8 @@ def test_each_benchmark_has_its_table_and_can_write_it():
 
 
 def test_the_benchmark_of_the_guards_can_switch_one_on_and_off():
-    """It knows a listener by its private name, and nothing else runs a benchmark."""
-    guard = guards.switched(GuardNonFinite)
-    assert len(guards.timed_steps(guards.convolutions, "cpu", 1, [None, guard, None])) == 3
+    """It reaches into the engine's lists of listeners, and nothing else runs a benchmark."""
+    guard = GuardNonFinite()
+    with mock.patch("torch._foreach_norm", wraps=torch._foreach_norm) as measure:
+        assert len(guards.timed_steps(guards.convolutions, "cpu", 1, [None, guard, None, None, guard], [])) == 5
+    assert measure.call_count == 2

@@ -13,7 +13,7 @@ MODULES = {
     "language_step": "language_step",
     "other_trainers": "other_trainers",
     **dict.fromkeys(["two_ranks", "rank_memory"], "ranks"),
-    "guard_cost": "guards",
+    **dict.fromkeys(["guard_cost", "guard_on_ranks", "gradient_stats_cost"], "guards"),
     "watchdog_cost": "watchdog",
     **dict.fromkeys(["rollback_cost", "rollback_heals"], "rollback"),
     "whole_job": "whole_job",
