@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import operator
 import random
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -11,101 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _DEEPEST = 4  # a listener is a method of a handler, which has a part, which has a generator
 _MOST_ITEMS = 64  # a longer list is data
-_FORM = operator.attrgetter("shape", "dtype", "device", "requires_grad")
-
-
-class Buffers:
-    """Copies of the buffers of some modules and of all their parts."""
-
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._modules = list(modules)
-        self._places: list[tuple[nn.Module, str]] = []
-        self._buffers: list[Tensor] = []
-        self._copies: list[Tensor] = []
-        #: The modules with all their parts, and the parts and named buffers that these had at the last search.
-        self._parts: list[Any] = []
-        self._found: list[Any] = []
-        #: None unless all buffers are plain tensors, whose copies can be written over.
-        self._forms: list[Any] | None = None
-        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
-
-    def take(self) -> "Buffers":
-        """This runs in every step, so it searches the modules and makes new copies only when they have changed."""
-        if self._is_as_before():
-            for copies, buffers in self._groups:
-                torch._foreach_copy_(copies, buffers)
-        else:
-            self._search()
-            self._copy_anew()
-        return self
-
-    def _contents(self) -> list[Any]:
-        contents: list[Any] = []
-        for part in self._parts:
-            if part._modules:
-                contents += part._modules.values()
-            if part._buffers:
-                contents += part, *part._buffers.keys(), *part._buffers.values()
-        return contents
-
-    def _is_as_before(self) -> bool:
-        return (
-            self._forms is not None
-            and len(found := self._contents()) == len(self._found)
-            and all(map(operator.is_, found, self._found))
-            and list(map(_FORM, self._buffers)) == self._forms
-        )
-
-    def _search(self) -> None:
-        self._parts = parts = list[Any](self._modules)
-        for part in parts:  # the list grows
-            parts += [each for each in part._modules.values() if each is not None]
-        self._found = self._contents()
-        held = [(part, name, each) for part in parts for name, each in part._buffers.items() if _has_values(each)]
-        self._places, self._buffers = [(part, name) for part, name, _ in held], [each for _, _, each in held]
-
-    def _copy_anew(self) -> None:
-        self._copies = [each.detach().clone() for each in self._buffers]
-        are_plain = all(_is_plain(each) for each in self._found if isinstance(each, Tensor))
-        self._forms = list(map(_FORM, self._buffers)) if are_plain else None
-        # On a GPU, one kernel copies a whole list only if its tensors are of one type.
-        groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
-        for own_copy, buffer in zip(self._copies, self._buffers, strict=True):
-            copies, buffers = groups.setdefault((buffer.device, buffer.dtype), ([], []))
-            copies.append(own_copy)
-            buffers.append(buffer)
-        self._groups = list(groups.values())
-
-    def put_back(self, *, caches: bool = False) -> None:
-        """A buffer that is not saved and has been replaced is a cache, whose size its module may have noted."""
-        for (module, name), buffer, before in zip(self._places, self._buffers, self._copies, strict=True):
-            is_cache = name in getattr(module, "_non_persistent_buffers_set", ())
-            if getattr(module, name, None) is not buffer and (caches or not is_cache):
-                setattr(module, name, buffer)
-            if buffer.shape != before.shape or buffer.is_sparse:
-                buffer.data = before.clone()
-            elif 0 not in buffer.stride():  # an expanded tensor cannot be written to, by us or by its module
-                with torch.inference_mode(buffer.is_inference()):
-                    buffer.data.copy_(before)
-
-
-def _has_values(buffer: Tensor | None) -> bool:
-    return (
-        buffer is not None
-        and (type(buffer) is Tensor or not isinstance(buffer, nn.UninitializedBuffer))  # the second check is slow
-        and not buffer.is_nested
-        and (buffer.layout in (torch.strided, torch.sparse_coo))
-    )
-
-
-def _is_plain(buffer: Tensor) -> bool:
-    return type(buffer) is Tensor and buffer.layout is torch.strided and not (buffer.is_nested or buffer.requires_grad)
 
 
 @contextmanager
@@ -116,9 +26,13 @@ def attributes_kept(holders: Iterable[Any]) -> Iterator[None]:
         yield
     finally:
         for attributes, values in before:
-            attributes.update(values)  # never empty, since another thread may be reading them
-            for name in attributes.keys() - values.keys():
-                del attributes[name]
+            put_back_attributes(attributes, values)
+
+
+def put_back_attributes(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    attributes.update(before)  # never empty, since another thread may be reading them
+    for name in attributes.keys() - before.keys():
+        del attributes[name]
 
 
 @contextmanager

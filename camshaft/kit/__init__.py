@@ -3,6 +3,7 @@
 The built-in handlers reach the engine through these names alone.
 """
 
+from camshaft.common.buffers import preserved_buffers
 from camshaft.common.models import is_distributed, named_parameters, unwrapped
 from camshaft.common.notices import notify, one_warning, printable, warn
 from camshaft.common.numbers import plain_numbers
@@ -74,6 +75,7 @@ __all__ = [
     "one_warning",
     "plain_numbers",
     "plain_settings",
+    "preserved_buffers",
     "preserved_randomness",
     "printable",
     "random_state",

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from camshaft.common.buffers import Buffers
 from camshaft.common.metric_writes import Metrics
 from camshaft.common.models import is_distributed
-from camshaft.common.snapshots import Buffers, attributes_kept, generators_within, parameters_kept, states_kept
+from camshaft.common.notices import warn
+from camshaft.common.snapshots import attributes_kept, generators_within, parameters_kept, states_kept
 from camshaft.common.torch_modes import with_lost_arguments
 from camshaft.compat.adopt import prepare
 from camshaft.compat.ignite_internals import entries_by_event
@@ -111,8 +113,15 @@ class Replay:
         return None
 
     def restore_buffers(self) -> None:
-        """Give the buffers the values that they had when the window began."""
-        self._buffers.put_back()
+        """Give the buffers the values that they had when the window began, as `preserved_buffers` does.
+
+        It warns if a buffer that is newer than the window holds NaN.
+        """
+        if spoilt := self._buffers.put_back():
+            warn(
+                f"These buffers hold NaN and have no earlier value to go back to: {', '.join(spoilt)}. They were made "
+                "during the skipped update. Register them when the model is built, with None if they have no value yet."
+            )
 
     def release(self) -> None:
         """Let go of the batches."""

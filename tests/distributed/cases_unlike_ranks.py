@@ -13,6 +13,7 @@ from camshaft import Engine, Events, Handler, Loader, Phase, TrainStep, on
 from camshaft.handlers import Accumulate, ClipGradients, GradientSync, GuardNonFinite, MixedPrecision, Shard, Validate
 from camshaft.kit import same_on_all_ranks
 from tests.distributed.harness import case, rank, world
+from tests.handlers.test_skipped_buffers import MODELS, batches
 from tests.losses.two_tasks import TwoHeads, adamw, plain_total, task_samples, task_step
 from tests.support import Stream, assert_same, batched, from_the_docs, plain_training
 
@@ -174,6 +175,42 @@ def a_cache_stays_its_ranks_own_and_a_saved_buffer_of_another_shape_is_refused(s
         run(True)
     run(False)
     run(True, broadcast_buffers=False)
+
+
+@case(2, ddp=GradientSync, shard=Shard)
+def a_filler_changes_no_statistic_and_breaks_no_cache(sync):
+    data = batches(3, 4, 5)
+    for kind, build in MODELS.items():
+        if kind != "a lazy norm":
+            model, plain = build(), build()
+            own = data if rank() == 0 else batches(2)
+            engine = Engine(TrainStep(model, adamw(model), MSE)).attach(sync(broadcast_buffers=False))
+            # The filler is longer than any real batch of its rank, so a cache grows in it.
+            engine.add_event_handler(Events.ITERATION_STARTED(once=2), setattr, engine.state, "batch", data[1])
+            engine.run(own)
+            for x, _ in own:
+                plain(x)
+            for each in (model, plain):
+                each(data[1][0])
+            torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), msg=kind)
+
+
+@case(2, ddp=GradientSync, shard=Shard)
+def a_rank_with_only_a_filler_gets_a_buffer_that_began_as_none(sync):
+    model, data = MODELS["a statistic that begins as None"](), list(zip(*batches(3)[0], strict=True))
+    Engine(TrainStep(model, adamw(model), MSE)).attach(sync()).run(Loader(data, 3))
+    assert torch.equal(model.mean, batches(3)[0][0].mean(0))
+
+
+@case(2, ddp=GradientSync, shard=Shard)
+def a_filler_does_not_bring_back_what_a_skip_has_undone(sync):
+    data, model = batches(3, 4, 5), nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2))
+    data[2][0][0, 0] = math.nan
+    engine = Engine(TrainStep(model, adamw(model), MSE))
+    engine.attach(sync(broadcast_buffers=False), Accumulate(2), GuardNonFinite(1))
+    with pytest.warns(UserWarning, match="not finite"):
+        engine.run([data[:2], data[2:]][rank()])
+    assert model[0].running_mean.tolist() == [0, 0]
 
 
 class Recomputed(nn.Sequential):

@@ -50,8 +50,8 @@ class GuardNonFinite(Handler):
 
     Args:
         max_skips: How many such updates in a row to skip, each with a warning, before raising. A skipped update's
-            changes to buffers, such as BatchNorm's statistics, are undone too. Under `Alternate`, each step has its
-            own count.
+            changes to buffers, such as BatchNorm's statistics, are undone too, as by `kit.preserved_buffers`. Under
+            `Alternate`, each step has its own count.
         name: The handler's label in messages and params, and the key of its state in a checkpoint.
         replay_mb: How many MiB of batches each rank may hold for a replay. The guard keeps a copy of the buffers and of
             each of an update's batches on the training device until the update. With `Accumulate(8)` and batches of

@@ -1,12 +1,12 @@
 """Keeping the ranks' copies of the model equal, whether they are whole or sharded."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._random import manual_seed
@@ -26,6 +26,7 @@ from camshaft.kit import (
     gather_json,
     is_distributed,
     local_part,
+    preserved_buffers,
     preserved_randomness,
     run_of,
     same_on_all_ranks,
@@ -53,7 +54,7 @@ class Replicas(Handler):
         self.check = check
         self.timeout = timeout
         self._compared = False
-        self._undo_filler = ExitStack()
+        self._undo_filler, self._undo_buffers = ExitStack(), ExitStack()
 
     def on_attach(self, attachment: Attachment) -> None:
         if is_distributed(attachment.run.state.model):
@@ -71,9 +72,25 @@ class Replicas(Handler):
             _warn_if_same_batches(state)
         if state.filler:
             self._undo_filler.enter_context(preserved_randomness(state.device))
-            for part in (part for module in run_of(engine).modules for part in module.modules()):
-                for name, buffer in part.named_buffers(recurse=False):
-                    self._undo_filler.callback(_put_back, part, name, buffer, buffer.clone())
+            self._undo_filler.enter_context(self._undo_buffers)
+            self._undo_buffers.enter_context(self._buffers_kept(run_of(engine)))
+
+    @contextmanager
+    def _buffers_kept(self, run: Run) -> Iterator[None]:
+        """A saved buffer that the filler is the first to fill stays, so that it can take the first rank's values."""
+        parts = [part for module in run.modules for part in module.modules() if self.broadcast_buffers]
+        empty = [(part, name) for part in parts for name, buffer in part._buffers.items() if buffer is None]
+        with preserved_buffers(*run.modules):
+            yield
+            filled = [(part, name, getattr(part, name, None)) for part, name in empty]
+        for part, name, buffer in filled:
+            if buffer is not None and name not in part._non_persistent_buffers_set:
+                setattr(part, name, buffer)
+
+    @on(Events.OPTIMIZER_STEPPED | Events.STEP_SKIPPED, phase=Phase.PLACE)
+    def _after_passes(self, engine: Engine) -> None:
+        """What later listeners do to the buffers, such as undoing a skipped window, must last."""
+        self._undo_buffers.close()
 
     @on(Events.EXCEPTION_RAISED, phase=Phase.SYNC)
     def _undo_after_a_failure(self, engine: Engine, error: BaseException) -> None:
@@ -135,14 +152,6 @@ def _pieces(buffer: Tensor) -> dict[str, Tensor]:
     if buffer.layout in (torch.sparse_csr, torch.sparse_bsr):
         return {" (rows)": buffer.crow_indices(), " (columns)": buffer.col_indices(), " (values)": buffer.values()}
     return {" (rows)": buffer.row_indices(), " (columns)": buffer.ccol_indices(), " (values)": buffer.values()}
-
-
-def _put_back(module: nn.Module, name: str, buffer: Tensor, before: Tensor) -> None:
-    if getattr(module, name) is buffer and buffer.shape == before.shape:
-        if buffer.layout != torch.strided or buffer.is_contiguous() or all(buffer.stride()):  # an expanded one is fixed
-            buffer.data.copy_(before)
-    elif name not in module._non_persistent_buffers_set:  # a cache stays, since the module may have noted its size
-        setattr(module, name, before)
 
 
 def _alike(run: Run, shapes: Any) -> bool:
