@@ -63,10 +63,12 @@ class _Kept(NamedTuple):
         return not is_in_place or (self.memory is not None and not self.buffer.is_set_to(self.memory))
 
     def put_back(self) -> None:
+        """For a buffer that has changed."""
         if self._has_moved() or self.buffer.is_sparse:
             self.buffer.data = self.values.clone() if self.memory is None else self.memory
-        # An expanded tensor cannot be written to, by us or by its module.
-        if not self.buffer.is_sparse and 0 not in self.buffer.stride() and self.has_changed():
+            if self.memory is None or not self.has_changed():
+                return
+        if 0 not in self.buffer.stride():  # an expanded tensor cannot be written to, by us or by its module
             with torch.inference_mode(self.buffer.is_inference()):
                 self.buffer.data.copy_(self.values)
 
@@ -151,7 +153,7 @@ class Buffers:
         )
 
     def _copy_anew(self) -> None:
-        self._parts = list({id(part): part for module in self._modules for part in module.modules()}.values())
+        self._parts = list(dict.fromkeys(part for module in self._modules for part in module.modules()))
         self._found = self._contents()
         self._holders = [_Holder(part) for part in self._parts if part._buffers]
         kept = [each for holder in self._holders for each in holder.kept.values()]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from camshaft import Engine, TrainStep
+from camshaft import Engine, Events, TrainStep
 from camshaft.handlers import Accumulate, GuardNonFinite
 from camshaft.kit import preserved_buffers
 
@@ -156,6 +156,53 @@ def test_a_deleted_buffer_comes_back_as_what_it_was():
     with preserved_buffers(model):
         del model.mean
     assert ([name for name, _ in model.named_buffers()], list(model.state_dict())) == (["mean"], ["weight", "bias"])
+
+
+class Tally(nn.Module):
+    """Each pass adds its input to every buffer, its parts' too."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.part, self.other = nn.Parameter(torch.ones(())), nn.Module(), nn.Module()
+        self.part.register_buffer("total", torch.zeros(2))
+        self.register_buffer("later", None)
+
+    def forward(self, x):
+        for buffer in self.buffers():
+            buffer += x
+        return self.weight * x
+
+
+def move(model, holder, name):
+    total = model.part.total
+    del model.part.total
+    holder.register_buffer(name, total)
+
+
+BUFFER_CHANGES = {
+    "none": lambda model: None,
+    "added": lambda model: model.other.register_buffer("new", torch.ones(3, dtype=torch.float64)),
+    "set": lambda model: setattr(model, "later", torch.ones(3)),
+    "replaced": lambda model: setattr(model.part, "total", torch.full((2,), 7.0)),
+    "removed": lambda model: delattr(model.part, "total"),
+    "renamed": lambda model: move(model, model.part, "renamed"),
+    "moved": lambda model: move(model, model.other, "total"),
+    "resized": lambda model: model.part.total.resize_(5).fill_(3),
+    "retyped": lambda model: setattr(model.part.total, "data", torch.full((2,), 0.1, dtype=torch.float64)),
+    "in a new part": lambda model: model.other.add_module("inner", Tally().part),
+}
+
+
+@pytest.mark.parametrize("change", BUFFER_CHANGES)
+def test_a_skip_puts_back_buffers_that_have_changed_during_the_run(change):
+    models = Tally(), Tally()
+    for model, inputs in zip(models, ([1.0, 2.0, 3.0], [1.0, 2.0, 3.0, math.nan]), strict=True):
+        engine = Engine(TrainStep(model, torch.optim.SGD(model.parameters()), nn.MSELoss())).attach(GuardNonFinite(1))
+        engine.add_event_handler(Events.ITERATION_COMPLETED(once=2), BUFFER_CHANGES[change], model)
+        assert engine.run([(torch.tensor(x), torch.zeros(())) for x in inputs]).step == 3
+    expected, found = ({name: each.tolist() for name, each in model.state_dict().items()} for model in models)
+    assert found == expected
+    assert dir(models[1].part) == dir(models[0].part)
 
 
 ODD_BUFFERS = {
